@@ -1,0 +1,1 @@
+"""Journal, courier, backends and logger hooks."""

@@ -1,0 +1,1 @@
+"""Delivery from the journal to each destination, in a process of its own."""

@@ -1,0 +1,193 @@
+"""What a run records and a backend receives: plain data, one journal line each."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+Status = Literal["running", "finished", "failed", "interrupted", "killed"]
+
+
+class BaseEvent(
+    msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event", tag=str.lower
+):
+    seq: int = 0
+    """Rises through a journal. Events given to a backend are renumbered, the same way on every replay."""
+    time: float = 0.0
+    """Seconds since the Unix epoch, fixed when the event was recorded."""
+
+
+class Destination(msgspec.Struct, frozen=True):
+    """A configured backend, as the journal remembers it: without secrets."""
+
+    name: str
+    backend: str
+    options: dict[str, Any] = {}
+    signature: str = ""
+
+
+class Start(BaseEvent, kw_only=True):
+    """The first line of each attempt."""
+
+    format: int
+    run: str
+    name: str
+    attempt: int
+    host: str = ""
+    tags: dict[str, str] = {}
+    destinations: list[Destination] = []
+
+
+class Resume(BaseEvent, kw_only=True):
+    """Training goes on after `step`. What earlier attempts recorded beyond it is superseded."""
+
+    step: int
+    parent: int | None = None
+    """The attempt that wrote the checkpoint; the previous one if unknown."""
+
+
+class Config(BaseEvent, kw_only=True):
+    """Hyperparameters. A later event adds to an earlier one, key by key."""
+
+    values: dict[str, Any]
+
+
+class Plan(BaseEvent, kw_only=True):
+    """What the run intends: its length and, sampled at `steps`, its schedule by tag."""
+
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+    warmup_steps: int | None = None
+    steps: list[int] = []
+    schedule: dict[str, list[float]] = {}
+
+
+class Scalars(BaseEvent, kw_only=True):
+    """One row of numbers, measured when `step` training iterations had been made."""
+
+    mode: str
+    step: int
+    epoch: int | None = None
+    values: dict[str, float] = {}
+    """By bare name; the tag is `<mode>/<name>`."""
+    schedule: dict[str, float] = {}
+    """LR and momentum, by tag."""
+    samples: float = 1.0
+    """The row's weight in a mean."""
+    epoch_step: int | None = None
+    epoch_steps: int | None = None
+    between_steps: bool = False
+    """Measured after iteration `step` was over. mmcv shows such a row at `step + 1`, so trackers do."""
+
+    def by_tag(self) -> dict[str, float]:
+        prefix = self.mode + "/"
+        return {prefix + name: value for name, value in self.values.items()} | self.schedule
+
+
+class Keyed(BaseEvent, kw_only=True):
+    """Something other than a number, logged under a name at a step."""
+
+    name: str
+    mode: str
+    step: int
+    epoch: int | None = None
+
+    @property
+    def tag(self) -> str:
+        return f"{self.mode}/{self.name}"
+
+
+class Text(Keyed, kw_only=True):
+    text: str
+
+
+class Histogram(Keyed, kw_only=True):
+    edges: list[float]
+    """One more than `counts`."""
+    counts: list[int]
+    sum: float
+    sum_squares: float
+
+
+class Image(Keyed, kw_only=True):
+    file: str
+    """A PNG. In a journal, `file` is relative to the run's folder; a backend gets a checked, absolute path."""
+    width: int
+    height: int
+
+
+class Artifact(BaseEvent, kw_only=True):
+    """A file or folder that is not a checkpoint."""
+
+    name: str
+    step: int
+    file: str
+    kind: str = "file"
+    to: str | None = None
+    """The one destination that it is meant for, if not all."""
+    metadata: dict[str, Any] = {}
+
+
+class Checkpoint(BaseEvent, kw_only=True):
+    """A saved file or folder. `file` is the staged copy, which keeps this step's bytes until delivery."""
+
+    name: str
+    step: int
+    epoch: int | None = None
+    file: str
+    path: str
+    """Where training wrote it: relative to the work dir if inside, else absolute."""
+    size: int
+    tags: list[str] = []
+    """`last`, `best` or both."""
+    metrics: dict[str, float] = {}
+    sha256: str = ""
+    """Filled in for backends; hashing is too slow for the training thread."""
+
+
+class Pause(BaseEvent, kw_only=True):
+    """Nothing was logged for a moment, so the newest row is complete and can be delivered."""
+
+
+class Gap(BaseEvent, kw_only=True):
+    """The journal could not be written from `since` until now, and `lost` events did not fit in memory."""
+
+    since: float
+    lost: int
+    reason: str
+    first_step: int | None = None
+    last_step: int | None = None
+
+    def describe(self) -> str:
+        steps = "" if self.first_step is None else f" (steps {self.first_step} to {self.last_step})"
+        return (
+            f"the journal could not be written for {self.time - self.since:.0f} s ({self.reason}); "
+            f"{self.lost} events were lost{steps}"
+        )
+
+
+class End(BaseEvent, kw_only=True):
+    """The last line of an attempt that was not killed."""
+
+    status: Status
+    error: str = ""
+
+
+Event = (
+    Start
+    | Resume
+    | Config
+    | Plan
+    | Scalars
+    | Text
+    | Histogram
+    | Image
+    | Artifact
+    | Checkpoint
+    | Pause
+    | Gap
+    | End
+)

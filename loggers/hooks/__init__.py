@@ -1,0 +1,1 @@
+"""mmcv's logger hooks, as thin layers over a run."""

@@ -1,0 +1,109 @@
+"""The base class of every hook. It lives here because logger hooks need it and `loggers` never imports `runner`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from loggers.events import Status
+
+_FALLS_THROUGH_TO = {
+    f"{when}_{mode}_{unit}": f"{when}_{unit}"
+    for when in ("before", "after")
+    for mode in ("train", "val")
+    for unit in ("epoch", "iter")
+}
+
+
+class Hook:
+    """Override the stages that you need. Train and val stages fall through to the general ones."""
+
+    stages: ClassVar[tuple[str, ...]] = (
+        "before_run",
+        "before_train_epoch",
+        "before_train_iter",
+        "after_train_iter",
+        "after_train_epoch",
+        "before_val_epoch",
+        "before_val_iter",
+        "after_val_iter",
+        "after_val_epoch",
+        "after_run",
+    )
+
+    def before_run(self, runner: Any) -> None: ...
+
+    def after_run(self, runner: Any) -> None:
+        """Runs only after a successful run; see `teardown`."""
+
+    def teardown(self, runner: Any, status: Status) -> None:
+        """Runs on every exit."""
+
+    def before_epoch(self, runner: Any) -> None: ...
+
+    def after_epoch(self, runner: Any) -> None: ...
+
+    def before_iter(self, runner: Any) -> None: ...
+
+    def after_iter(self, runner: Any) -> None: ...
+
+    def before_train_epoch(self, runner: Any) -> None:
+        self.before_epoch(runner)
+
+    def before_val_epoch(self, runner: Any) -> None:
+        self.before_epoch(runner)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        self.after_epoch(runner)
+
+    def after_val_epoch(self, runner: Any) -> None:
+        self.after_epoch(runner)
+
+    def before_train_iter(self, runner: Any) -> None:
+        self.before_iter(runner)
+
+    def before_val_iter(self, runner: Any) -> None:
+        self.before_iter(runner)
+
+    def after_train_iter(self, runner: Any) -> None:
+        self.after_iter(runner)
+
+    def after_val_iter(self, runner: Any) -> None:
+        self.after_iter(runner)
+
+    def after_save_checkpoint(self, runner: Any, path: str) -> None:
+        """Runs on rank 0 once the file is whole."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values and tensors that a checkpoint should hold for this hook."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def every_n_epochs(self, runner: Any, n: int) -> bool:
+        return n > 0 and bool((runner.epoch + 1) % n == 0)
+
+    def every_n_inner_iters(self, runner: Any, n: int) -> bool:
+        return n > 0 and bool((runner.inner_iter + 1) % n == 0)
+
+    def every_n_iters(self, runner: Any, n: int) -> bool:
+        return n > 0 and bool((runner.iter + 1) % n == 0)
+
+    def end_of_epoch(self, runner: Any) -> bool:
+        return bool(runner.inner_iter + 1 == len(runner.data_loader))
+
+    def is_last_epoch(self, runner: Any) -> bool:
+        return bool(runner.epoch + 1 == runner.max_epochs)
+
+    def is_last_iter(self, runner: Any) -> bool:
+        return bool(runner.iter + 1 == runner.max_iters)
+
+    def overrides(self, stage: str) -> bool:
+        """Whether calling `stage` would do anything."""
+        method = getattr(self, stage, None)
+        if getattr(method, "__func__", method) is not getattr(Hook, stage, None):
+            return True
+        return stage in _FALLS_THROUGH_TO and self.overrides(_FALLS_THROUGH_TO[stage])
+
+    def get_triggered_stages(self) -> list[str]:
+        return [stage for stage in self.stages if self.overrides(stage)]

@@ -1,0 +1,1 @@
+"""A small training loop with mmcv's hooks and schedules."""

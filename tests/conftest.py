@@ -1,0 +1,36 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from loggers.offline import OFFLINE_ENVIRONMENT
+
+os.environ.update(OFFLINE_ENVIRONMENT)
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in list(os.environ):
+    if name.startswith(("HOOKLINE_", "MLFLOW_TRACKING", "MLFLOW_EXPERIMENT", "WANDB_API", "WANDB_BASE")):
+        del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps keys, caches and SDK state out of the developer's home."""
+    home = tmp_path_factory.mktemp("home")
+    for name in ("XDG_CONFIG", "XDG_CACHE", "XDG_DATA"):
+        os.environ[f"{name}_HOME"] = str(home / name)
+    for name in ("WANDB_CONFIG", "WANDB_CACHE", "WANDB_DATA", "CLEARML_CACHE"):
+        os.environ[f"{name}_DIR"] = str(home / name)
+    os.environ["NETRC"] = str(home / "netrc")
+
+
+@pytest.fixture(autouse=True)
+def private_folder_and_environment(tmp_path, monkeypatch):
+    """SDKs write to the current folder and to `os.environ`."""
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
