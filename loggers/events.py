@@ -11,9 +11,7 @@ FORMAT_VERSION = 1
 Status = Literal["running", "finished", "failed", "interrupted", "killed"]
 
 
-class BaseEvent(
-    msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event", tag=str.lower
-):
+class BaseEvent(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event", tag=str.lower):
     seq: int = 0
     """Rises through a journal. Events given to a backend are renumbered, the same way on every replay."""
     time: float = 0.0

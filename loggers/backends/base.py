@@ -1,0 +1,94 @@
+"""What a tracker has to implement. Retries, threads, intervals and cursors are the courier's business."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import msgspec
+
+from loggers.errors import ArgumentError
+from loggers.events import Event, Status
+
+CheckpointPolicy = Literal["last", "best", "all"] | None
+
+
+@dataclass(frozen=True)
+class Context:
+    """The run that a backend is opened for."""
+
+    run_id: str
+    name: str
+    started: float
+    attempt: int
+    folder: Path
+    work_dir: Path
+    tags: Mapping[str, str] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)
+    """JSON data that is saved with the cursor. After a failure or a kill, it is as the last good write left it."""
+    save_state: Callable[[], None] = lambda: None
+    """Saves `state` now. Only for use in `open`, before something that cannot be undone."""
+    notify: Callable[[str], None] = lambda message: None
+    """Warns the user, once per message."""
+
+
+class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
+    """A destination for events. Annotated class attributes are its options, and must be plain data.
+
+    `write` can be called again with events that an earlier call stored in whole or in part. To store each once,
+    compare `event.seq` with what you hold, or keep your position in `context.state`.
+
+    Any exception means "try again later", except `RejectedError` and `BlockedError`.
+    """
+
+    name: str | None = None
+    """Tells two destinations of one kind apart."""
+    interval: int = 1
+    """Training rows arrive as sample-weighted means over this many steps."""
+    by_epoch: bool = False
+    """Count the interval from the start of each epoch."""
+    ignore_last: bool = False
+    """Leave out an epoch's last, partial interval."""
+    exclude: tuple[str, ...] = ()
+    """Names of values to leave out."""
+    checkpoints: CheckpointPolicy = None
+
+    requires: ClassVar[tuple[str, ...]] = ()
+    """Modules to check for before training starts, and to import before delivery does."""
+    holds: ClassVar[tuple[type[Event], ...]] = ()
+    """Which of `Text`, `Image`, `Histogram`, `Artifact` and `Checkpoint` it can store."""
+    portable: ClassVar[frozenset[str]] = frozenset()
+    """Options that name no host, path or existing run, and so can be taken from a stranger's journal."""
+    environment: ClassVar[Mapping[str, str]] = {}
+    """Options that default to an environment variable."""
+    in_process: ClassVar[bool] = False
+    """Write from the training process, at once, with no cursor."""
+    durable_on_close: ClassVar[bool] = False
+    """Nothing is safe before `close` returns. After a failure, all since the last `close` is written again."""
+    verbatim: ClassVar[bool] = False
+    """Rows keep the step at which they were measured, and validation rows keep their LR."""
+
+    def __post_init__(self) -> None:
+        kind = type(self).__name__
+        if isinstance(self.interval, bool) or not isinstance(self.interval, int) or self.interval < 1:
+            raise ArgumentError(f"{kind}: interval must be a positive integer, not {self.interval!r}")
+        if self.checkpoints not in ("last", "best", "all", None):
+            raise ArgumentError(
+                f"{kind}: checkpoints must be 'last', 'best', 'all' or None, not {self.checkpoints!r}"
+            )
+
+    def resolve(self) -> Self:
+        """A copy with options fixed that depend on the caller: relative paths, an SDK's global settings."""
+        return self
+
+    def open(self, context: Context) -> None:
+        """Create the tracker's run, or find it again: this is called for each attempt and after each restart."""
+
+    def write(self, events: Sequence[Event]) -> None:
+        """Store the events, in order. Ignore the kinds that mean nothing to you."""
+        raise NotImplementedError(f"{type(self).__name__} must implement write()")
+
+    def close(self, status: Status) -> None:
+        """End the attempt. If this fails, `open` is called before the next try."""

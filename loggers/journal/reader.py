@@ -1,0 +1,180 @@
+"""Reads a journal while it may still be written. Readers take no lock that a writer could wait for."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from loggers.errors import FormatError, RunNotFoundError
+from loggers.events import FORMAT_VERSION, End, Event, Resume, Start, Status
+from loggers.journal.codec import decoder
+from loggers.journal.folder import RunFolder, find_runs, is_safe_name
+from loggers.journal.locks import is_held
+
+CHUNK_BYTES = 1 << 20
+E = TypeVar("E", bound=Event)
+
+
+@dataclass
+class Chunk:
+    end: int
+    """The offset after the last whole line. A torn line stays unread."""
+    events: list[Event] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def read_chunk(path: Path, offset: int, size: int = CHUNK_BYTES) -> Chunk:
+    data = _whole_lines(path, offset, size)
+    chunk = Chunk(end=offset + len(data))
+    try:
+        chunk.events = decoder.decode_lines(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        first = _count_lines(path, offset) + 1
+        for number, line in enumerate(data.split(b"\n"), first):
+            try:
+                chunk.events += decoder.decode_lines(line)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                chunk.problems.append(f"{path}, line {number} is damaged and was skipped ({error})")
+    return chunk
+
+
+def read_chunks(path: Path, offset: int = 0) -> Iterator[Chunk]:
+    while (chunk := read_chunk(path, offset)).end > offset:
+        offset = chunk.end
+        yield chunk
+
+
+def find_events(path: Path, kind: type[E]) -> Iterator[E]:
+    """The events of one rare kind, found without decoding the rest. `read_chunk` reports damage."""
+    marker = f'{{"event":"{kind.__name__.lower()}"'.encode()
+    offset = 0
+    while data := _whole_lines(path, offset, CHUNK_BYTES):
+        offset += len(data)
+        at = data.find(marker)
+        while at >= 0:
+            end = data.index(b"\n", at)
+            if isinstance(event := _decode_or_none(data[at:end]), kind):
+                yield event
+            at = data.find(marker, end)
+
+
+def last_event(path: Path) -> Event | None:
+    size, window = path.stat().st_size, 4096
+    with path.open("rb") as file:
+        while True:
+            start = max(0, size - window)
+            file.seek(start)
+            for line in reversed(file.read(size - start).split(b"\n")[1 if start else 0 : -1]):
+                if (event := _decode_or_none(line)) is not None:
+                    return event
+            if start == 0:
+                return None
+            window *= 16
+
+
+def read_start(path: Path) -> Start | None:
+    """An attempt's first line, or None if that is damaged. Refuses a format that we do not know."""
+    with path.open("rb") as file:
+        line = file.readline()
+    try:
+        version = json.loads(line)["format"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FormatError(
+            f"{path} has journal format {version} and this hookline reads up to {FORMAT_VERSION}. "
+            "Upgrade hookline to open it."
+        )
+    event = _decode_or_none(line)
+    return event if isinstance(event, Start) and is_safe_name(event.run) else None
+
+
+def read_starts(folder: RunFolder) -> list[Start]:
+    """One header per attempt, oldest first. A damaged one is replaced by what the folder tells."""
+    starts = []
+    for attempt in folder.attempts():
+        path = folder.journal(attempt)
+        name = folder.path.name
+        start = read_start(path) or Start(
+            format=FORMAT_VERSION,
+            run=name if is_safe_name(name) else "unnamed",
+            name=folder.work_dir.name,
+            attempt=attempt,
+            time=path.stat().st_mtime,
+        )
+        start.attempt = attempt
+        starts.append(start)
+    if not starts:
+        raise RunNotFoundError(f"{folder.path} holds no journal")
+    return starts
+
+
+def newest_run(path: str | os.PathLike[str]) -> RunFolder:
+    """The run at `path`, or the one below it that was started or resumed last."""
+    runs = find_runs(path)
+    if not runs:
+        raise RunNotFoundError(f"{path} holds no run")
+    return max(runs, key=lambda folder: read_starts(folder)[-1].time)
+
+
+def is_live(folder: RunFolder, attempt: int) -> bool:
+    """Whether the attempt's trainer may still write. Ask first and read afterwards, or a last line is missed."""
+    return is_held(folder.writer_lock) and attempt >= folder.attempts()[-1]
+
+
+def read_status(folder: RunFolder) -> Status:
+    attempt = folder.attempts()[-1]
+    live = is_live(folder, attempt)
+    last = last_event(folder.journal(attempt))
+    if isinstance(last, End):
+        return last.status
+    return "running" if live else "killed"
+
+
+def surviving_steps(folder: RunFolder) -> dict[int, float]:
+    """For each attempt, the last step that no resume has superseded: inf for all, -inf for none."""
+    attempts = folder.attempts()
+    limits = dict.fromkeys(attempts, -float("inf"))
+    attempt, limit = attempts[-1], float("inf")
+    while True:
+        limits[attempt] = limit
+        earlier = [other for other in attempts if other < attempt]
+        if not earlier:
+            return limits
+        resume = next(find_events(folder.journal(attempt), Resume), None)
+        attempt = earlier[-1]
+        if resume is not None:
+            limit = min(limit, resume.step)
+            if resume.parent is not None and resume.parent in earlier:
+                attempt = resume.parent
+
+
+def _whole_lines(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        data = file.read(size) + file.readline()
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _count_lines(path: Path, end: int) -> int:
+    count = 0
+    with path.open("rb") as file:
+        for block in iter(functools.partial(file.read, CHUNK_BYTES), b""):
+            count += block[:end].count(b"\n")
+            if (end := end - len(block)) <= 0:
+                break
+    return count
+
+
+def _decode_or_none(line: bytes) -> Event | None:
+    try:
+        return decoder.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

@@ -1,0 +1,166 @@
+"""Appends one attempt's events. A full disk costs a warning and, at worst, a stated gap; never the run."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from loggers import notices
+from loggers.errors import ArgumentError
+from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Start
+from loggers.journal.codec import encode
+from loggers.journal.folder import RUNS, RunFolder
+from loggers.journal.locks import Lock
+from loggers.journal.reader import last_event
+
+MAX_UNWRITTEN_BYTES = 8 << 20
+_RESERVE_BYTES = 16 << 10
+
+StepRange = tuple[int | None, int | None]
+
+
+class RunInUseError(ArgumentError):
+    """Another writer has the run open."""
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+def run_folder(work_dir: str | os.PathLike[str], run_id: str) -> RunFolder:
+    return RunFolder(Path(os.path.abspath(work_dir)) / RUNS / run_id)
+
+
+class JournalWriter:
+    """Opens the folder's next attempt. The caller serialises calls, except to `sync`."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        run_id: str,
+        name: str,
+        *,
+        tags: Mapping[str, str] | None = None,
+        destinations: Sequence[Destination] = (),
+        after_attempt: int = 0,
+        started: float | None = None,
+    ) -> None:
+        self.folder = folder
+        folder.path.mkdir(parents=True, exist_ok=True)
+        self._lock = Lock(folder.writer_lock)
+        if not self._lock.acquire():
+            raise RunInUseError(f"another process is writing the run {folder.path}")
+        self._unwritten = bytearray()
+        self._gap: Gap | None = None
+        self._steps_held: StepRange = (None, None)
+        self._reserve = folder.path / ".reserve"
+        try:
+            earlier = folder.attempts()
+            lasts = (last_event(folder.journal(attempt)) for attempt in earlier)
+            self.seq = max((last.seq for last in lasts if last), default=0) + 1
+            self.start = Start(
+                seq=self.seq,
+                time=started or time.time(),
+                format=FORMAT_VERSION,
+                run=run_id,
+                name=name,
+                attempt=max([after_attempt, *earlier]) + 1,
+                host=socket.gethostname(),
+                tags=dict(tags or {}),
+                destinations=list(destinations),
+            )
+            self._fd = self._create(folder.journal(self.start.attempt))
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def _create(self, path: Path) -> int:
+        self._reserve.write_bytes(b"\n" * _RESERVE_BYTES)  # room for the last lines, should the disk fill
+        draft = path.with_suffix(".new")  # so that no reader meets a journal without its header
+        draft.write_bytes(encode(self.start))
+        draft.rename(path)
+        return os.open(path, os.O_WRONLY | os.O_APPEND)
+
+    def append(self, event: Event) -> None:
+        """Number the event and write it. It is safe from `kill -9` on return."""
+        event.seq = self.seq + 1
+        line = encode(event)
+        self.seq += 1
+        if self._gap is not None:
+            self._hold(self._gap, event, line)
+            return
+        written = 0
+        try:
+            while written < len(line):
+                written += os.write(self._fd, line[written:])
+        except OSError as error:
+            self._unwritten += line[written:]
+            step = getattr(event, "step", None)
+            self._steps_held = (step, step)
+            self._gap = Gap(since=time.time(), lost=0, reason=error.strerror or str(error))
+            notices.warn(
+                f"CANNOT WRITE THE JOURNAL in {self.folder.path} ({self._gap.reason}). Training continues. "
+                f"Up to {MAX_UNWRITTEN_BYTES >> 20} MB of events wait in memory until there is room."
+            )
+
+    def _hold(self, gap: Gap, event: Event, line: bytes) -> None:
+        step = getattr(event, "step", None)
+        self._steps_held = _widen(self._steps_held, step)
+        if not gap.lost and len(self._unwritten) + len(line) <= MAX_UNWRITTEN_BYTES:
+            self._unwritten += line
+        else:
+            gap.lost += 1
+            gap.first_step, gap.last_step = _widen((gap.first_step, gap.last_step), step)
+
+    def recover(self) -> bool:
+        """Try to write what a full disk held back. True if nothing is held now."""
+        if (gap := self._gap) is None:
+            return True
+        try:
+            while self._unwritten:
+                del self._unwritten[: os.write(self._fd, self._unwritten)]
+        except OSError:
+            return False  # already reported
+        self._gap = None
+        gap.time = time.time()
+        self.append(gap)
+        notices.warn(f"recording again: {gap.describe()}")
+        return self._gap is None
+
+    def sync(self) -> None:
+        os.fsync(self._fd)
+
+    def close(self, end: End) -> None:
+        try:
+            self._reserve.unlink(missing_ok=True)
+            if not self.recover():
+                self._drop_unwritten()
+            self.append(end)
+            if self._gap is not None:
+                notices.warn(f"the journal in {self.folder.path} is incomplete: {self._gap.reason}")
+            self.sync()
+        finally:
+            os.close(self._fd)
+            self._lock.release()
+
+    def _drop_unwritten(self) -> None:
+        """Give up the held events and a half-written line, so that the gap and the status fit."""
+        if (gap := self._gap) is None:
+            return
+        path = self.folder.journal(self.start.attempt)
+        with path.open("rb+") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(start := max(0, size - MAX_UNWRITTEN_BYTES))
+            file.truncate(start + file.read().rfind(b"\n") + 1)
+        gap.lost += self._unwritten.count(b"\n")
+        gap.first_step, gap.last_step = self._steps_held
+        self._unwritten.clear()
+        self.recover()
+
+
+def _widen(steps: StepRange, step: int | None) -> StepRange:
+    return steps if step is None else (step if steps[0] is None else steps[0], step)
