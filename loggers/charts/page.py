@@ -1,0 +1,115 @@
+"""Draws a comparison as one HTML file that needs no network."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator
+from typing import Any
+
+import plotly.io
+
+from loggers.charts.curves import Line
+from loggers.charts.figure import Figure, Stroke
+
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_GRID = {"gridcolor": "#e7eaf0", "zeroline": False}
+_TITLE_SHARE = 0.17
+Spec = dict[str, Any]
+
+
+def render(figure: Figure) -> bytes:
+    count = len(figure.plots)
+    layout: Spec = {
+        "height": 130 + 210 * count,
+        "margin": {"t": 30, "b": 50},
+        "font": {"family": "system-ui, sans-serif", "color": "#1c2330"},
+        "hovermode": "x",
+        "hoversubplots": "axis",
+        "hoverlabel": {"namelength": -1},
+        "grid": {"rows": count, "columns": 1},
+        "xaxis": {**_GRID, "title": {"text": figure.axis_title}, "showspikes": True, "spikemode": "across"},
+        "annotations": [],
+        "shapes": [],
+    }
+    traces = [_key(label, colour) for label, colour in figure.colours.items()]
+    for row, plot in enumerate(figure.plots):
+        suffix = str(row + 1) if row else ""
+        top = 1 - (row + _TITLE_SHARE) / count
+        layout[f"yaxis{suffix}"] = {
+            **_GRID,
+            "domain": [max(0.0, 1 - (row + 1) / count), top],
+            "type": "log" if plot.log else "linear",
+            "exponentformat": "e",
+            "hoverformat": ".5~g",
+        }
+        title = f"<b>{_text(plot.title)}</b>"
+        layout["annotations"].append(
+            {"text": title, "showarrow": False, "xref": "paper", "yref": "paper"}
+            | {"x": 0, "y": top, "xanchor": "left", "yanchor": "bottom"}
+        )
+        for stroke in plot.strokes:
+            traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(stroke)]
+            layout["shapes"] += _marks(stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1)
+    page: str = plotly.io.to_html(
+        {"data": traces, "layout": layout},
+        config={"displaylogo": False, "responsive": True},
+        include_plotlyjs=True,
+        validate=False,
+    )
+    return page.encode()
+
+
+def _text(text: str) -> str:
+    """plotly reads tags and links in any label."""
+    return html.escape(text, quote=False)
+
+
+def _key(label: str, colour: str) -> Spec:
+    name = _text(label)
+    return {
+        "x": [None],
+        "y": [None],
+        "mode": "lines",
+        "name": name,
+        "legendgroup": name,
+        "line": {"color": colour},
+    }
+
+
+def _traces(stroke: Stroke) -> Iterator[Spec]:
+    curve = stroke.curve
+
+    def trace(line: Line, note: str = "", **style: Any) -> Spec:
+        return {
+            "x": line.x,
+            "y": line.y,
+            "name": _text(" ".join(filter(None, (stroke.label, curve.group, note)))),
+            "mode": "lines+markers" if curve.count <= 40 and not note else "lines",
+            "legendgroup": _text(stroke.label),
+            "showlegend": False,
+            "line": {"color": stroke.colour, "dash": _DASHES[stroke.dash % len(_DASHES)], "width": 1.6},
+            **style,
+        }
+
+    yield trace(curve.line, opacity=0.2 if curve.smooth else 1)
+    if curve.smooth:
+        yield trace(curve.smooth, "(smoothed)", hoverinfo="skip")
+    if curve.planned:
+        yield trace(curve.planned, "(planned)", opacity=0.35)
+
+
+def _marks(stroke: Stroke, yref: str, first: bool, last: bool) -> Iterator[Spec]:
+    kinds = (
+        (stroke.marks.warmup if first else [], 0, 1, "dot", "end of warm-up"),
+        (stroke.marks.resumes, 0, 1, "dash", "resume" if first else ""),
+        (stroke.marks.checkpoints if last else [], 0, 0.05, "solid", ""),
+        (stroke.curve.not_finite, 0.92, 1, "solid", "NaN"),
+    )
+    for positions, bottom, top, dash, name in kinds:
+        for number, x in enumerate(positions):
+            label = {"text": "" if number else name, "textposition": "end", "textangle": 0, "xanchor": "left"}
+            yield {
+                "type": "line",
+                "line": {"color": stroke.colour, "dash": dash, "width": 1},
+                "label": label | {"yanchor": "top", "font": {"size": 10, "color": "#667085"}},
+            } | {"x0": x, "x1": x, "y0": bottom, "y1": top, "xref": "x", "yref": yref}

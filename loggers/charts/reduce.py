@@ -1,0 +1,46 @@
+"""Makes long series fit a screen without losing a peak."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loggers.record.run import first_reaching
+from loggers.record.scan import Floats
+
+Indices = NDArray[np.intp]
+
+
+def visible(x: Floats, low: float, high: float) -> slice:
+    """The points from `low` to `high` and one on each side, so that a line runs to the chart's edges."""
+    return slice(max(int(np.searchsorted(x, low)) - 1, 0), int(np.searchsorted(x, high, side="right")) + 1)
+
+
+def keep_peaks(x: Floats, y: Floats, buckets: int) -> Indices:
+    """The two ends and, in each stretch of `x`, the lowest and the highest point. All are real points."""
+    if len(x) <= 2 * buckets:
+        return np.arange(len(x))
+    finite = np.isfinite(y)
+    if not finite.all():
+        # One point that is not a number stands for its stretch, and breaks the line there.
+        good, bad = np.flatnonzero(finite), np.flatnonzero(~finite)
+        stretch = np.searchsorted(np.linspace(x[0], x[-1], buckets), x[bad])
+        breaks = bad[np.diff(stretch, prepend=-1) > 0]
+        return np.union1d(good[keep_peaks(x[good], y[good], buckets)], np.append(breaks, bad[-1]))
+    starts = np.unique(np.searchsorted(x, np.linspace(x[0], x[-1], buckets, endpoint=False)))
+    lowest, highest = first_reaching(np.minimum, y, starts), first_reaching(np.maximum, y, starts)
+    return np.unique(np.concatenate([[0, len(x) - 1], lowest, highest]))
+
+
+def moving_mean(y: Floats, reach: int, at: Indices) -> Floats:
+    """At each of `at`, the mean of the finite values within `reach` points. Centred, so it does not lag."""
+    finite = np.isfinite(y)
+    numbers = np.append(np.where(finite, y, 0.0), 0.0)
+    # The window narrows at the ends: a lopsided one would flatten the first, steep fall of a loss.
+    reaches = np.minimum(reach, np.minimum(at, len(y) - 1 - at) + reach // 8)
+    windows = np.column_stack([np.maximum(at - reaches, 0), np.minimum(at + reaches + 1, len(y))]).ravel()
+    # Each window is summed anew: with running sums, one spike of 1e30 would erase all that follows.
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums = np.add.reduceat(numbers, windows)[::2]
+    seen = windows if finite.all() else np.append(0, np.cumsum(finite))[windows]
+    return np.where(finite[at], sums / np.maximum(seen[1::2] - seen[::2], 1), np.nan)

@@ -1,0 +1,35 @@
+"""Which runs a command's arguments mean, and what to call them."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from loggers.errors import ArgumentError, RunNotFoundError
+from loggers.journal.folder import find_runs
+from loggers.record.run import RunRecord, read_folder
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def read_runs(paths: Paths) -> list[RunRecord]:
+    """Every run at or below each path, once. Those below one path come oldest first."""
+    records: dict[str, RunRecord] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        folders = find_runs(path)
+        if not folders:
+            raise RunNotFoundError(f"{path} holds no run. `hookline import` turns old logs into runs.")
+        for record in sorted(map(read_folder, folders), key=lambda record: record.started):
+            records.setdefault(record.id, record)
+    if not records:
+        raise ArgumentError("give at least one run or work dir")
+    return list(records.values())
+
+
+def distinct_labels(names: Mapping[str, str]) -> dict[str, str]:
+    """By run id: the run's name, with the end of its id where several runs share the name."""
+    shared = Counter(names.values())
+    short = {run: name if shared[name] == 1 else f"{name} ({run[-4:]})" for run, name in names.items()}
+    shared = Counter(short.values())
+    return {run: label if shared[label] == 1 else f"{names[run]} ({run})" for run, label in short.items()}

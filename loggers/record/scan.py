@@ -1,0 +1,97 @@
+"""One journal file as columns of numbers. A scan goes on where it stopped, so a live run is read once."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loggers.events import Event, Pause, Scalars
+from loggers.journal.reader import read_chunks
+
+Floats = NDArray[np.float64]
+
+SEQ, STEP, EPOCH, TIME, FIRST_VALUE = range(5)
+"""A block's columns. Its shape's tags follow the first four."""
+
+_position = attrgetter("seq", "step", "epoch", "time")
+
+
+class Shape(NamedTuple):
+    """What the rows of one block have in common."""
+
+    mode: str
+    names: tuple[str, ...]
+    schedule: tuple[str, ...]
+
+    @property
+    def tags(self) -> list[str]:
+        return [*(f"{self.mode}/{name}" for name in self.names), *self.schedule]
+
+
+@dataclass
+class Scan:
+    path: Path
+    offset: int = 0
+    blocks: dict[Shape, list[Floats]] = field(default_factory=dict)
+    """Pieces indexed by [column, row]. A piece is never changed, so readers may keep it."""
+    events: list[Event] = field(default_factory=list)
+    """Whatever is not a row of numbers."""
+    problems: list[str] = field(default_factory=list)
+
+    def advance(self, deadline: float = math.inf) -> bool:
+        """Read what is new. False if the monotonic clock passed `deadline` first."""
+        for chunk in read_chunks(self.path, self.offset):
+            self._add(chunk.events)
+            self.problems += chunk.problems
+            self.offset = chunk.end
+            if time.monotonic() > deadline:
+                return False
+        return True
+
+    def _add(self, events: Sequence[Event]) -> None:
+        groups: dict[object, list[Scalars]] = defaultdict(list)
+        for event in events:
+            if type(event) is Scalars:
+                groups[*event.values, None, event.mode, *event.schedule].append(event)
+            elif type(event) is not Pause:
+                self.events.append(event)
+        for rows in groups.values():
+            shape = Shape(rows[0].mode, tuple(rows[0].values), tuple(rows[0].schedule))
+            _append(self.blocks.setdefault(shape, []), _columns(rows, shape))
+
+
+def scan_file(path: Path) -> Scan:
+    scan = Scan(path)
+    scan.advance()
+    return scan
+
+
+def _columns(rows: Sequence[Scalars], shape: Shape) -> Floats:
+    # Iterators written in C all the way: a Python loop over the values would double the time to open a run.
+    sources = (
+        (map(_position, rows), FIRST_VALUE),
+        (map(dict.values, map(attrgetter("values"), rows)), len(shape.names)),
+        (map(dict.values, map(attrgetter("schedule"), rows)), len(shape.schedule)),
+    )
+    tables = [
+        np.fromiter(chain.from_iterable(source), np.float64, len(rows) * width).reshape(len(rows), width).T
+        for source, width in sources
+    ]
+    return np.concatenate(tables, out=np.empty((sum(map(len, tables)), len(rows))))
+
+
+def _append(pieces: list[Floats], piece: Floats) -> None:
+    """A live run adds a few rows at a time. Small pieces are joined so that they stay few."""
+    if pieces and pieces[-1].shape[1] < 1024:
+        piece = np.hstack([pieces.pop(), piece])
+    pieces.append(piece)
