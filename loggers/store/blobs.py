@@ -1,0 +1,87 @@
+"""Puts a snapshot's bytes into the store, and then its record."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from loggers.digest import digest_path, files_below
+from loggers.errors import FormatError, RejectedError
+from loggers.store import layout
+from loggers.store.files import Files
+from loggers.store.layout import Member, Snapshot
+from loggers.store.leases import Lease, announced
+
+_CHUNK_BYTES = 1 << 20
+
+
+def chunks(file: BinaryIO, on_chunk: Callable[[int], object] = int) -> Iterator[bytes]:
+    while chunk := file.read(_CHUNK_BYTES):
+        on_chunk(len(chunk))
+        yield chunk
+
+
+def digest(file: BinaryIO, on_chunk: Callable[[int], object] = int) -> str:
+    sha256 = hashlib.sha256()
+    for chunk in chunks(file, on_chunk):
+        sha256.update(chunk)
+    return sha256.hexdigest()
+
+
+def list_members(folder: Path) -> list[Member]:
+    return [
+        Member(path.relative_to(folder).as_posix(), digest_path(path), path.stat().st_size)
+        for path in files_below(folder)
+    ]
+
+
+def put_snapshot(files: Files, snapshot: Snapshot, source: Path) -> None:
+    """Safe to repeat. The record goes last, so that a kill leaves at most a blob that nothing refers to."""
+    if snapshot.members is not None and layout.folder_digest(snapshot.members) != snapshot.sha256:
+        raise RejectedError(f"{source} changed after its checksum was taken")
+    sources = (
+        {snapshot.sha256: source}
+        if snapshot.members is None
+        else {member.sha256: source / member.path for member in snapshot.members}
+    )
+    with Lease(files, "write", sources) as lease:
+        while not announced(files, "delete", lease.now()).isdisjoint(sources):
+            lease.keep_alive()
+            time.sleep(0.1)
+        for sha256, path in sources.items():
+            if not _holds(files, sha256, lease):
+                with path.open("rb") as file:
+                    files.stream(layout.blob_path(sha256), _checked(file, sha256, lease), path.stat().st_size)
+        snapshot.tags = sorted({*snapshot.tags, *_earlier_tags(files, snapshot)})
+        lease.keep_alive()
+        files.write(snapshot.path, layout.encode(snapshot))
+        lease.keep_alive()
+
+
+def _holds(files: Files, sha256: str, lease: Lease) -> bool:
+    """Reads the blob back, so that a new snapshot mends a damaged one and never inherits it."""
+    try:
+        with files.open(layout.blob_path(sha256)) as file:
+            return digest(file, lambda _: lease.keep_alive()) == sha256
+    except FileNotFoundError:
+        return False
+
+
+def _checked(file: BinaryIO, sha256: str, lease: Lease) -> Iterator[bytes]:
+    actual = hashlib.sha256()
+    for chunk in chunks(file, lambda _: lease.keep_alive()):
+        actual.update(chunk)
+        yield chunk
+    if actual.hexdigest() != sha256:
+        raise RejectedError(f"{file.name} changed after its checksum was taken")
+
+
+def _earlier_tags(files: Files, snapshot: Snapshot) -> list[str]:
+    """One file is often logged twice, as the last and as the best."""
+    try:
+        return layout.decode(files.read(snapshot.path), Snapshot, snapshot.path).tags
+    except (FileNotFoundError, FormatError):  # a damaged record is about to be replaced
+        return []

@@ -1,0 +1,56 @@
+"""Reads the store's small JSON files, each once for as long as it stays unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+from loggers.errors import FormatError
+from loggers.journal.folder import is_safe_name
+from loggers.store import layout
+from loggers.store.files import Entry, Files
+
+R = TypeVar("R", layout.Attempt, layout.Snapshot)
+
+
+class Catalog(Generic[R]):
+    def __init__(self, files: Files, folder: str, kind: type[R]) -> None:
+        self._files = files
+        self._folder = folder
+        self._kind: type[R] = kind
+        self._known: dict[str, tuple[Entry, R]] = {}
+
+    def load(self, run_id: str | None, on_damage: Callable[[FormatError], None]) -> list[R]:
+        """The records of one run, or of all. They are shared between calls: do not change them."""
+        if run_id is not None and not is_safe_name(run_id):
+            return []
+        entries = self._files.list(self._folder if run_id is None else f"{self._folder}/{run_id}")
+        entries = [entry for entry in entries if entry.name.endswith(".json") and entry.name[0] != "."]
+        if self._files.parallel_reads > 1:
+            with ThreadPoolExecutor(self._files.parallel_reads) as pool:
+                results = list(pool.map(self._read, entries))
+        else:
+            results = [self._read(entry) for entry in entries]
+        records = []
+        for result in results:
+            if isinstance(result, FormatError):
+                on_damage(result)
+            elif result is not None:
+                records.append(result)
+        return records
+
+    def _read(self, entry: Entry) -> R | FormatError | None:
+        known = self._known.get(entry.path)
+        if known is not None and known[0] == entry:
+            return known[1]
+        try:
+            record = layout.decode(self._files.read(entry.path), self._kind, entry.path)
+        except FileNotFoundError:  # removed since the listing
+            return None
+        except FormatError as error:
+            return error
+        if record.path != entry.path:
+            return FormatError(f"{entry.path} is damaged (its content does not match its name)")
+        self._known[entry.path] = (entry, record)
+        return record

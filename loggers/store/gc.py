@@ -1,0 +1,136 @@
+"""Frees space: drops old checkpoints, then every blob that nothing refers to or is writing."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from loggers.errors import ArgumentError, FormatError, suggest
+from loggers.store import layout
+from loggers.store.files import Entry
+from loggers.store.layout import Snapshot
+from loggers.store.leases import Lease, announced, is_expired, leases
+from loggers.store.store import Store, oldest_first, settle_tags
+
+_DRAFT = re.compile(r"[0-9a-f]{32}\.part")
+
+
+@dataclass(frozen=True)
+class Retention:
+    """Which checkpoints of each run stay. With neither count, all do; `last` and `best` always do."""
+
+    last: int | None = None
+    best: int | None = None
+    by: str | None = None
+    """The metric that ranks `best`. Without it, the newest that were logged as the best are kept."""
+    minimize: bool = False
+
+    def __post_init__(self) -> None:
+        for name, count in (("--keep-last", self.last), ("--keep-best", self.best)):
+            if count is not None and count < 1:
+                raise ArgumentError(f"{name} must be at least 1, not {count}")
+        if self.by is not None and self.best is None:
+            raise ArgumentError("--by ranks the checkpoints for --keep-best, so give that too")
+        if self.minimize and self.by is None:
+            raise ArgumentError("--minimize needs --by to name the metric")
+
+    def dropped(self, checkpoints: list[Snapshot]) -> list[Snapshot]:
+        """Of one run's checkpoints."""
+        if self.last is None and self.best is None:
+            return []
+        ordered = oldest_first(checkpoints)
+        kept = [snapshot for snapshot in settle_tags(ordered) if snapshot.tags]
+        if self.last is not None:
+            kept += _newest(ordered, self.last)
+        if self.best is not None:
+            ranked = self._worst_first(ordered)
+            if not ranked and self.last is None:
+                return []  # nothing says which are the good ones
+            kept += _newest(ranked, self.best)
+        paths = {snapshot.path for snapshot in kept}
+        return [snapshot for snapshot in ordered if snapshot.path not in paths]
+
+    def _worst_first(self, ordered: list[Snapshot]) -> list[Snapshot]:
+        if (by := self.by) is None:
+            return [snapshot for snapshot in ordered if "best" in snapshot.tags]
+        measured = [snapshot for snapshot in ordered if not math.isnan(snapshot.metrics.get(by, math.nan))]
+        return sorted(measured, key=lambda snapshot: snapshot.metrics[by] * (-1 if self.minimize else 1))
+
+
+@dataclass
+class Collected:
+    snapshots: list[Snapshot] = field(default_factory=list)
+    blobs: list[Entry] = field(default_factory=list)
+    leftovers: list[Entry] = field(default_factory=list)
+    """Drafts and leases of processes that were killed."""
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in (*self.blobs, *self.leftovers))
+
+
+def collect(store: Store, keep: Retention, *, run: str | None = None, dry_run: bool = False) -> Collected:
+    """Safe beside writers and beside another `collect`. `run` limits which checkpoints are dropped."""
+    files = store._files
+    blobs = [entry for entry in files.list(layout.BLOBS) if _is_blob(entry)]
+    snapshots = store._snapshots.load(None, _refuse)
+    dropped = _dropped(snapshots, keep, None if run is None else store.run(run).id)
+    paths = {snapshot.path for snapshot in dropped}
+    needed = _blobs_of(snapshot for snapshot in snapshots if snapshot.path not in paths)
+    blobs = [entry for entry in blobs if entry.name not in needed]
+    if dry_run:
+        # A dry run writes no lease to read the store's clock from. The newest lease errs on the safe side.
+        now = max((entry.modified for entry in leases(files)), default=0.0)
+        busy = announced(files, "write", now)
+        return Collected(dropped, [entry for entry in blobs if entry.name not in busy])
+
+    for snapshot in dropped:
+        files.delete(snapshot.path)
+    with Lease(files, "delete", (entry.name for entry in blobs)) as lease:
+        now = lease.now()
+        # In this order: a writer stores its snapshot before it gives up its lease.
+        spared = announced(files, "write", now)
+        spared |= _blobs_of(store._snapshots.load(None, _refuse))
+        drafts = [entry for entry in files.list(layout.DRAFTS) if _DRAFT.fullmatch(entry.name)]
+        collected = Collected(
+            dropped,
+            [entry for entry in blobs if entry.name not in spared],
+            [entry for entry in (*drafts, *leases(files)) if is_expired(entry, now)],
+        )
+        for entry in (*collected.blobs, *collected.leftovers):
+            lease.keep_alive()
+            files.delete(entry.path)
+    return collected
+
+
+def _dropped(snapshots: list[Snapshot], keep: Retention, run_id: str | None) -> list[Snapshot]:
+    by_run = defaultdict(list)
+    for snapshot in snapshots:
+        if snapshot.kind == "checkpoint" and run_id in (None, snapshot.run):
+            by_run[snapshot.run].append(snapshot)
+    metrics = {tag for checkpoints in by_run.values() for snapshot in checkpoints for tag in snapshot.metrics}
+    if keep.by is not None and by_run and keep.by not in metrics:
+        raise ArgumentError(f"--by: no checkpoint has the metric {keep.by!r}. {suggest(keep.by, metrics)}")
+    return [snapshot for checkpoints in by_run.values() for snapshot in keep.dropped(checkpoints)]
+
+
+def _newest(snapshots: list[Snapshot], count: int) -> list[Snapshot]:
+    """Counted by step: a checkpoint and its copy named best.pth are one."""
+    steps = list(dict.fromkeys(snapshot.step for snapshot in reversed(snapshots)))[:count]
+    return [snapshot for snapshot in snapshots if snapshot.step in steps]
+
+
+def _is_blob(entry: Entry) -> bool:
+    return layout.SHA256.fullmatch(entry.name) is not None and entry.path == layout.blob_path(entry.name)
+
+
+def _blobs_of(snapshots: Iterable[Snapshot]) -> set[str]:
+    return {sha256 for snapshot in snapshots for sha256 in snapshot.blobs}
+
+
+def _refuse(error: FormatError) -> NoReturn:
+    raise FormatError(f"{error}, so gc cannot tell which blobs it needs. Mend or delete that file first.")

@@ -1,0 +1,129 @@
+"""The store's format: where each thing lives, and what its JSON holds."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from loggers.errors import FormatError
+from loggers.events import Status
+from loggers.journal.codec import spell_non_finite
+
+FORMAT_VERSION = 1
+MARKER = "hookline-store.json"
+
+ATTEMPTS = "attempts"
+BLOBS = "blobs"
+DRAFTS = "drafts"
+LEASES = "leases"
+MEDIA = "media"
+RECORDS = "records"
+SNAPSHOTS = "snapshots"
+
+SHA256 = re.compile(r"[0-9a-f]{64}")
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}\Z")]
+T = TypeVar("T")
+
+
+class Marker(msgspec.Struct):
+    format: int
+
+
+class Attempt(msgspec.Struct, kw_only=True):
+    """One start or resume of a run, summed up so that a table of runs reads no records."""
+
+    run: Name
+    key: Name
+    """Unique within the run. `number` is not: two machines can resume from one checkpoint."""
+    number: int
+    name: str
+    started: float
+    updated: float = 0.0
+    status: Status = "running"
+    seq: int = 0
+    """Of the last record."""
+    resumed_step: int | None = None
+    parent: int | None = None
+    tags: dict[str, str] = {}
+    config: dict[str, Any] = {}
+    total_steps: int | None = None
+    last_step: int | None = None
+    last_values: dict[str, tuple[int, float]] = {}
+    """Step and value, by tag."""
+
+    @property
+    def path(self) -> str:
+        return f"{ATTEMPTS}/{self.run}/{self.key}.json"
+
+    @property
+    def records(self) -> str:
+        return f"{RECORDS}/{self.run}/{self.key}"
+
+    def segment(self, number: int) -> str:
+        return f"{self.records}/{number:08d}.jsonl"
+
+
+class Member(msgspec.Struct, frozen=True):
+    """One file of a folder."""
+
+    path: str
+    sha256: Sha256
+    size: int
+
+
+class Snapshot(msgspec.Struct, kw_only=True):
+    """A checkpoint, graph or other file of a run."""
+
+    run: Name
+    name: str
+    kind: str
+    step: int
+    epoch: int | None = None
+    time: float
+    size: int
+    sha256: Sha256
+    """A file's blob. For a folder it is a digest over `members`, and no blob."""
+    members: list[Member] | None = None
+    tags: list[str] = []
+    """`last` and `best`. `Store.snapshots` leaves each on the newest snapshot that was given it."""
+    metrics: dict[str, float] = {}
+    metadata: dict[str, Any] = {}
+
+    @property
+    def path(self) -> str:
+        identity = hashlib.sha256(msgspec.json.encode([self.kind, self.name, self.sha256])).hexdigest()
+        return f"{SNAPSHOTS}/{self.run}/{self.step:09d}-{identity[:16]}.json"
+
+    @property
+    def blobs(self) -> set[str]:
+        return {self.sha256} if self.members is None else {member.sha256 for member in self.members}
+
+
+def folder_digest(members: list[Member]) -> str:
+    """What `digest_path` gives for a folder of these files."""
+    return hashlib.sha256("".join(f"{each.sha256}  {each.path}\n" for each in members).encode()).hexdigest()
+
+
+def blob_path(sha256: str) -> str:
+    if not SHA256.fullmatch(sha256):
+        raise FormatError(f"{sha256!r} is not a SHA-256 digest")
+    return f"{BLOBS}/{sha256[:2]}/{sha256}"
+
+
+def image_path(run_id: str, sha256: str) -> str:
+    return f"{MEDIA}/{run_id}/{sha256}.png"
+
+
+def encode(value: msgspec.Struct) -> bytes:
+    return msgspec.json.encode(spell_non_finite(msgspec.to_builtins(value))) + b"\n"
+
+
+def decode(data: bytes, kind: type[T], path: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged ({error})") from error

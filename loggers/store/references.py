@@ -1,0 +1,55 @@
+"""`store://RUN[:last|best|STEP][?store=URL]`, accepted wherever a checkpoint's path is."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+from loggers.digest import digest_path
+from loggers.errors import ArgumentError
+from loggers.secrets import redact_text
+from loggers.store.download import (
+    Which,
+    copy_snapshot,
+    download,
+    file_name,
+    find_checkpoint,
+    parse_which,
+)
+from loggers.store.store import Store
+
+_SCHEME = "store://"
+
+
+def is_reference(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(_SCHEME)
+
+
+def parse_reference(text: str) -> tuple[str, Which | None, str | None]:
+    """The run, the checkpoint and the store. A run whose name holds a colon needs the `:last` spelled out."""
+    body, has_query, query = text.removeprefix(_SCHEME).partition("?")
+    run, has_which, which = body.rpartition(":") if ":" in body else (body, "", "")
+    if not is_reference(text) or not run or (has_query and not query.startswith("store=")):
+        raise ArgumentError(
+            f"{redact_text(text)!r} is not a store reference. Write store://RUN, store://RUN:best or "
+            "store://RUN:STEP, and add ?store=URL for another store than the default."
+        )
+    return run, parse_which(which) if has_which else None, query.removeprefix("store=") if has_query else None
+
+
+def fetch_reference(text: str) -> Path:
+    """A checked local copy. It is cached by content, so the ranks of one machine share it."""
+    run, which, url = parse_reference(text)
+    store = Store(url)
+    snapshot = find_checkpoint(store, store.run(run).id, "last" if which is None else which)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hookline", "checkpoints")
+    target = cache / snapshot.sha256 / file_name(snapshot.name)
+    if target.exists() and digest_path(target) == snapshot.sha256:
+        return target
+    if target.is_dir():
+        shutil.rmtree(target)
+    fetch = functools.partial(copy_snapshot, store, snapshot)
+    download(fetch, target, snapshot.sha256, snapshot.size, progress=True)
+    return target

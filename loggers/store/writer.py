@@ -1,0 +1,122 @@
+"""Writes one attempt of one run. Nothing else writes that attempt's files, so writers need no lock."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from loggers.digest import digest_path, size_of
+from loggers.errors import FormatError
+from loggers.events import Artifact, Checkpoint, Config, Event, Image, Plan, Resume, Scalars, Status
+from loggers.journal import codec
+from loggers.store import layout
+from loggers.store.blobs import list_members, put_snapshot
+from loggers.store.files import Files
+from loggers.store.layout import Attempt, Snapshot
+from loggers.store.mirror import segment_numbers
+
+SEGMENT_BYTES = 128 << 10
+"""A bucket cannot append, so the newest segment is rewritten until it has this size."""
+
+
+class AttemptWriter:
+    """Continues from what the store holds, so that events can be given again after a failure."""
+
+    def __init__(self, files: Files, attempt: Attempt) -> None:
+        self._files = files
+        try:
+            self._attempt = layout.decode(files.read(attempt.path), Attempt, attempt.path)
+        except FileNotFoundError:
+            self._attempt = attempt
+            self._save()
+        self._find_tail()
+
+    def _find_tail(self) -> None:
+        self._segment, self._tail, self._seq = 0, b"", -1
+        if numbers := segment_numbers(self._files, self._attempt):
+            self._segment = numbers[-1]
+            self._tail = self._files.read(self._attempt.segment(self._segment))
+            try:
+                self._seq = codec.decoder.decode(self._tail.rstrip().rpartition(b"\n")[2]).seq
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise FormatError(f"{self._attempt.segment(self._segment)} is damaged ({error})") from error
+        self._tail_is_known = True
+
+    def write(self, events: Sequence[Event]) -> None:
+        if not self._tail_is_known:
+            self._find_tail()
+        new = [event for event in events if event.seq > self._seq]
+        lines = b"".join(codec.encode(self._store_file_of(event)) for event in new)
+        if lines:
+            self._tail_is_known = False  # a write that fails may have been stored all the same
+            if len(self._tail) >= SEGMENT_BYTES:
+                self._segment, self._tail = self._segment + 1, b""
+            self._tail, self._seq = self._tail + lines, new[-1].seq
+            self._files.write(self._attempt.segment(self._segment), self._tail)
+            self._tail_is_known = True
+        for event in events:
+            if event.seq >= self._attempt.seq:
+                _summarize(self._attempt, event)
+        self._save()
+
+    def close(self, status: Status) -> None:
+        self._attempt.status = status
+        self._save()
+
+    def _save(self) -> None:
+        self._files.write(self._attempt.path, layout.encode(self._attempt))
+
+    def _store_file_of(self, event: Event) -> Event:
+        """Upload the file that the event names, if any, and return the event as the records keep it."""
+        match event:
+            case Image():
+                data = Path(event.file).read_bytes()
+                sha256 = hashlib.sha256(data).hexdigest()
+                self._files.write(layout.image_path(self._attempt.run, sha256), data)
+                return msgspec.structs.replace(event, file=f"media/{sha256}.png")
+            case Checkpoint() | Artifact():
+                put_snapshot(self._files, _describe(self._attempt, event), Path(event.file))
+                return msgspec.structs.replace(event, file="")
+        return event
+
+
+def _describe(attempt: Attempt, event: Checkpoint | Artifact) -> Snapshot:
+    source = Path(event.file)
+    members = list_members(source) if source.is_dir() else None
+    snapshot = Snapshot(
+        run=attempt.run,
+        name=event.name,
+        kind="checkpoint",
+        step=event.step,
+        time=event.time,
+        size=size_of(source),
+        sha256=getattr(event, "sha256", "") or digest_path(source),
+        members=members,
+    )
+    if isinstance(event, Checkpoint):
+        snapshot.epoch, snapshot.tags, snapshot.metrics = event.epoch, event.tags, event.metrics
+    else:
+        snapshot.kind, snapshot.metadata = event.kind, event.metadata
+    return snapshot
+
+
+def _summarize(attempt: Attempt, event: Event) -> None:
+    attempt.seq, attempt.updated = event.seq, max(attempt.updated, event.time)
+    match event:
+        case Resume():
+            attempt.resumed_step, attempt.parent = event.step, event.parent
+        case Config():
+            attempt.config |= event.values
+        case Plan() if event.total_steps is not None:
+            attempt.total_steps = event.total_steps
+        case Scalars():
+            attempt.last_step = max(event.step, attempt.last_step or 0)
+            for tag, value in event.by_tag().items():
+                step, _ = attempt.last_values.get(tag, (-1, 0.0))
+                # At one step the training row's LR wins over a validation row's, as in every reader.
+                wins_tie = event.mode == "train" or tag not in event.schedule
+                if event.step > step or (event.step == step and wins_tie):
+                    attempt.last_values[tag] = (event.step, value)
