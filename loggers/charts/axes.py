@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +11,6 @@ from loggers.errors import ArgumentError, suggest
 from loggers.record import RunRecord
 from loggers.record.scan import Floats
 
-AxisName = Literal["iteration", "epoch", "percent", "time"]
 AXIS_TITLES = {"iteration": "iteration", "epoch": "epoch", "percent": "% of the run", "time": "minutes"}
 
 
@@ -36,10 +34,14 @@ class Axis:
         return np.interp(at, self.steps, self.positions) + beyond
 
 
-def make_axis(record: RunRecord, name: str) -> Axis | None:
-    """None if the run recorded no epochs, or no times."""
+def check_axis(name: str) -> None:
     if name not in AXIS_TITLES:
         raise ArgumentError(f"there is no axis {name!r}. {suggest(name, AXIS_TITLES)}")
+
+
+def make_axis(record: RunRecord, name: str) -> Axis | None:
+    """None if the run recorded no epochs, or no times."""
+    check_axis(name)
     if name == "iteration":
         return Axis.linear()
     if name == "percent":

@@ -13,10 +13,14 @@ from loggers.record.run import RunRecord, read_folder
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
+def as_list(paths: Paths) -> list[str | os.PathLike[str]]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+
+
 def read_runs(paths: Paths) -> list[RunRecord]:
     """Every run at or below each path, once. Those below one path come oldest first."""
     records: dict[str, RunRecord] = {}
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    for path in as_list(paths):
         folders = find_runs(path)
         if not folders:
             raise RunNotFoundError(f"{path} holds no run. `hookline import` turns old logs into runs.")

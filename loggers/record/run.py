@@ -36,6 +36,9 @@ class Series:
     epochs: Floats
     times: Floats
 
+    def where(self, chosen: slice | NDArray[np.bool_]) -> Series:
+        return Series(self.steps[chosen], self.values[chosen], self.epochs[chosen], self.times[chosen])
+
 
 class _Column(NamedTuple):
     """Where some of a tag's points lie."""

@@ -1,0 +1,41 @@
+"""`hookline export`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def export(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="A .csv or .jsonl file. By default, standard output.")
+    ] = None,
+    file_format: Annotated[
+        str | None,
+        typer.Option("--format", help="csv or jsonl. By default, as the file's name ends, or csv."),
+    ] = None,
+    tag: Annotated[
+        list[str] | None, typer.Option(help="Only this tag, or a pattern such as 'val/*'. May be repeated.")
+    ] = None,
+) -> None:
+    """Write runs' numbers as tidy data: one row for each run, tag and step."""
+    from loggers.errors import ArgumentError
+    from loggers.export import FORMATS, select
+    from loggers.record import read_runs
+    from loggers.record.output import replacing
+
+    chosen = (file_format or (out.suffix[1:] if out else "") or "csv").lower()
+    if chosen not in FORMATS:
+        raise ArgumentError(
+            f"cannot export as {chosen!r}: use a .csv or .jsonl file, or --format csv or jsonl"
+        )
+    chunks = FORMATS[chosen](select(read_runs(runs), tag or ()))
+    if out is None or str(out) == "-":
+        sys.stdout.buffer.writelines(chunks)
+        sys.stdout.buffer.flush()
+        return
+    with replacing(out) as file:
+        file.writelines(chunks)
+    typer.echo(f"Wrote {out}")

@@ -1,0 +1,1 @@
+"""The dashboard. Only `server`, `api` and `guard` need the web packages."""

@@ -1,0 +1,5 @@
+"""Turns mmcv, mmengine and TensorBoard logs into runs."""
+
+from loggers.importers.batch import Imported, import_logs
+
+__all__ = ["Imported", "import_logs"]

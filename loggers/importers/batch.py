@@ -1,0 +1,169 @@
+"""Reads every log first and writes afterwards, so that a bad file imports nothing."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from loggers import notices
+from loggers.errors import ArgumentError, FormatError, HooklineError, RunNotFoundError, require
+from loggers.events import Config, End, Scalars, Text
+from loggers.importers.draft import Draft
+from loggers.importers.lines import read_lines
+from loggers.importers.mmcv import read_mmcv
+from loggers.importers.mmengine import is_mmengine, read_mmengine
+from loggers.journal.codec import encode
+from loggers.journal.folder import RunFolder
+from loggers.journal.reader import last_event
+from loggers.journal.writer import JournalWriter, run_folder
+from loggers.plain import clean, to_plain
+from loggers.record.choose import Paths, as_list
+from loggers.secrets import redact, redact_text
+
+_EVENT_FILE_MARK = b"brain.Event:"
+
+
+@dataclass(frozen=True)
+class Imported:
+    source: Path
+    path: Path
+    """The run's folder."""
+    name: str
+    points: int
+    is_new: bool
+    """False if the same log was there already."""
+
+
+def import_logs(
+    paths: Paths, out: str | os.PathLike[str], *, name: str | None = None, steps_per_epoch: int | None = None
+) -> list[Imported]:
+    """Make runs in the work dir `out` from log files, or from the logs found in folders."""
+    if steps_per_epoch is not None and (type(steps_per_epoch) is not int or steps_per_epoch < 1):
+        raise ArgumentError(f"steps_per_epoch must be a positive integer, not {steps_per_epoch!r}")
+    try:
+        files = list({file.resolve(): file for path in as_list(paths) for file in _find(Path(path))}.values())
+        drafts = [draft for group in _read(files, steps_per_epoch) for draft in _named(group, name)]
+        imported = _save_all(drafts, Path(out))
+    except OSError as error:
+        if isinstance(error, HooklineError):
+            raise
+        raise HooklineError(f"nothing was imported: {error}") from error
+    for draft in drafts:
+        for note in (
+            draft.notes if draft.events else [*draft.notes, "it has no rows, so the run has no points"]
+        ):
+            notices.warn(f"{draft.source}: {note}")
+    return imported
+
+
+def _find(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise RunNotFoundError(f"{path} is neither a file nor a folder")
+    patterns = ("*.log.json", "scalars.json", "*tfevents*")
+    found = sorted(file for pattern in patterns for file in path.rglob(pattern) if file.is_file())
+    if not (found := [file for file in found if file.stat().st_size]):
+        raise RunNotFoundError(f"{path} holds no log: no {', '.join(patterns)}")
+    return found
+
+
+def _read(files: Sequence[Path], steps_per_epoch: int | None) -> Iterator[list[Draft]]:
+    event_files = defaultdict(list)
+    for path in files:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if not start:
+            raise FormatError(f"{path} is empty")
+        if _EVENT_FILE_MARK in start or ("tfevents" in path.name and not start.startswith(b"{")):
+            event_files[path.resolve().parent].append(path)
+        else:
+            yield _read_json(path, steps_per_epoch)
+    for together in event_files.values():
+        require("tensorboard", "importing event files")
+        require("google_crc32c", "importing event files", "google-crc32c")
+        from loggers.importers.tensorboard import read_tensorboard
+
+        yield read_tensorboard(together)
+
+
+def _read_json(path: Path, steps_per_epoch: int | None) -> list[Draft]:
+    lines, torn = read_lines(path)
+    if not lines:
+        raise torn.error("it is cut short, and is the only one") if torn else FormatError(f"{path} is empty")
+    drafts = (read_mmengine if is_mmengine(lines) else read_mmcv)(path, lines, steps_per_epoch)
+    if torn:
+        drafts[-1].status = "killed"
+        drafts[-1].notes.append(f"line {torn.number} is cut short, and was left out")
+    return drafts
+
+
+def _named(drafts: list[Draft], name: str | None) -> list[Draft]:
+    for number, draft in enumerate(drafts, 1):
+        draft.name = clean((name or draft.name) + (f" #{number}" if len(drafts) > 1 else ""))
+        draft.config = redact(to_plain(draft.config))
+        for event in draft.events:
+            if isinstance(event, Text):
+                event.text = redact_text(event.text)
+    return drafts
+
+
+def _run_id(draft: Draft) -> str:
+    """From the content, so that a log that is imported twice is one run, here and in a tracker."""
+    digest = hashlib.sha256(msgspec.json.encode(draft.config, order="sorted"))
+    for event in draft.events:
+        digest.update(encode(event if draft.has_clock else msgspec.structs.replace(event, time=0.0)))
+    return f"imported-{digest.hexdigest()[:16]}"
+
+
+def _save_all(drafts: Sequence[Draft], out: Path) -> list[Imported]:
+    out.mkdir(parents=True, exist_ok=True)
+    workshop = Path(tempfile.mkdtemp(prefix=".importing-", dir=out))  # readers skip hidden folders
+    imported = []
+    try:
+        for draft in drafts:
+            target = run_folder(out, run_id := _run_id(draft)).path
+            if is_new := not (target.exists() or (workshop / run_id).exists()):
+                _save(draft, RunFolder(workshop / run_id))
+            points = sum(
+                len(row.values) + len(row.schedule) for row in draft.events if isinstance(row, Scalars)
+            )
+            imported.append(Imported(draft.source, target, draft.name, points, is_new))
+        for run in imported:
+            if run.is_new:
+                run.path.parent.mkdir(exist_ok=True)
+                (workshop / run.path.name).rename(run.path)
+    finally:
+        shutil.rmtree(workshop)
+    return imported
+
+
+def _save(draft: Draft, folder: RunFolder) -> None:
+    tags = {"imported": clean(draft.source.name), **draft.tags}
+    writer = JournalWriter(folder, folder.path.name, draft.name, tags=tags, started=draft.started)
+    try:
+        if draft.config:
+            writer.append(Config(time=draft.started, values=draft.config))
+        for event in draft.events:
+            writer.append(event)
+        complete = writer.recover()
+    finally:
+        ended = max((event.time for event in draft.events), default=draft.started)
+        writer.close(End(time=ended, status=draft.status))
+    # A journal outlives a full disk by leaving a gap. An import must not.
+    last = last_event(folder.journal(1))
+    if not complete or not isinstance(last, End) or last.seq != len(draft.events) + bool(draft.config) + 2:
+        raise HooklineError(
+            f"nothing was imported: the journal could not be written in {folder.path.parent.parent}"
+        )
+    for name, content in draft.files.items():
+        (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder.path / name).write_bytes(content)

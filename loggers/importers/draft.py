@@ -1,0 +1,43 @@
+"""A run that has been read from an old log and not yet written."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from loggers.errors import FormatError
+from loggers.events import Event, Status
+
+MAX_STEP = 2**53
+TIMESTAMP = re.compile(r"(\d{8}_\d{6})(_\d+)?")
+_UNTELLING = {"", "None", "scalars", "vis_data", "tf_logs", "tensorboard", "tb", "logs", "runs"}
+
+
+@dataclass
+class Draft:
+    source: Path
+    name: str
+    started: float = 0.0
+    has_clock: bool = False
+    """Whether its times were recorded. If not, they are estimated."""
+    status: Status = "finished"
+    config: dict[str, Any] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
+    """By path within the run's folder."""
+    tags: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What the user should be told."""
+
+
+def telling_name(folder: Path, *candidates: str) -> str:
+    """The first candidate, or else the nearest folder, that says more than a date or `logs`."""
+    names = (*candidates, *reversed(folder.absolute().parts[1:]))
+    return next((name for name in names if name not in _UNTELLING and not TIMESTAMP.fullmatch(name)), "run")
+
+
+def check_size(path: Path, limit: int) -> None:
+    if (size := path.stat().st_size) > limit:
+        raise FormatError(f"{path} has {size >> 20} MiB, and the limit for such a log is {limit >> 20} MiB")

@@ -1,0 +1,123 @@
+"""Reads JSON Lines as editors, shells and crashes leave them."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loggers.errors import FormatError
+from loggers.importers.draft import MAX_STEP, check_size
+
+MAX_FILE_BYTES = 256 << 20
+MAX_LINE_CHARACTERS = 4 << 20
+MAX_DEPTH = 32
+
+_PADDING = " \t\n\0\x1a\ufeff"  # NULs are what a crash leaves; a BOM recurs where files were joined
+_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
+_BRACKET = re.compile(r"[\[\]{}]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    path: Path
+    number: int
+    fields: dict[str, Any]
+
+    def error(self, problem: str) -> FormatError:
+        return FormatError(f"{self.path}, line {self.number}: {problem}")
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """A step or an epoch."""
+        value = self.fields.get(key, default)
+        number = None if isinstance(value, bool) else as_number(value)
+        if number is None or not number.is_integer() or not 0 <= number < MAX_STEP:
+            found = f"{value!r:.60}" if key in self.fields else "missing"
+            raise self.error(f"{key!r} must be a whole number from 0, and is {found}")
+        return int(number)
+
+
+def as_number(value: object) -> float | None:
+    try:
+        return float(value) if isinstance(value, int | float | str) and "_" not in str(value) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def read_lines(path: Path) -> tuple[list[Line], Line | None]:
+    """The whole lines and, if the last one is cut short, that one."""
+    check_size(path, MAX_FILE_BYTES)
+    lines: list[Line] = []
+    torn = None
+    with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
+        for number in itertools.count(1):
+            line = Line(path, number, {})
+            try:
+                raw = file.readline(MAX_LINE_CHARACTERS + 1)
+            except UnicodeError as error:
+                raise line.error(f"the text is damaged here or just below ({error})") from error
+            if len(raw) > MAX_LINE_CHARACTERS:
+                raise line.error(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+            if not raw:
+                break
+            if text := raw.strip(_PADDING):
+                if torn:
+                    raise torn.error("it is cut short, and more follows. Each line must be one JSON object.")
+                if _parse(text, line):
+                    lines.append(line)
+                else:
+                    torn = line
+    return lines, torn
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(4)
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+
+
+def _parse(text: str, line: Line) -> bool:
+    """Fill `line`. False if the text is only the beginning of an object."""
+    if not text.startswith("{"):
+        raise line.error(f"expected a JSON object, as in an mmcv or mmengine log, and found {text[:40]!r}")
+    if text.count("{") + text.count("[") > MAX_DEPTH:
+        _open_brackets(text, line)
+    try:
+        line.fields.update(_decoder.decode(text))
+    except json.JSONDecodeError as error:
+        if _open_brackets(text, line) > 0:
+            return False
+        raise line.error(f"it is not JSON ({error.msg}, column {error.colno})") from error
+    except ValueError as error:
+        raise line.error(str(error)) from error
+    if not text.isascii() and _UNDECODED.search(text):
+        raise line.error("it is not UTF-8. Save the file as UTF-8.")
+    return True
+
+
+def _open_brackets(text: str, line: Line) -> int:
+    depth = 0
+    for bracket in _BRACKET.finditer(_STRING.sub("", text)):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > MAX_DEPTH:
+            raise line.error(f"it is nested deeper than the limit of {MAX_DEPTH}")
+    return depth
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if repr(value) != repr(fields[key]):
+                raise ValueError(f"the key {key!r:.60} has two values")
+    return fields
+
+
+_decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
