@@ -1,1 +1,77 @@
-"""Journal, courier, backends and logger hooks."""
+"""Experiment tracking that never slows the run, never stops it, and never loses a point.
+
+Names are imported on first use, so that `import loggers` costs almost nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from loggers.backends.base import Backend as Backend
+    from loggers.backends.base import Context as Context
+    from loggers.backends.clearml import ClearMLBackend as ClearMLBackend
+    from loggers.backends.dvclive import DvcliveBackend as DvcliveBackend
+    from loggers.backends.mlflow import MlflowBackend as MlflowBackend
+    from loggers.backends.store import StoreBackend as StoreBackend
+    from loggers.backends.tensorboard import TensorboardBackend as TensorboardBackend
+    from loggers.backends.text import TextBackend as TextBackend
+    from loggers.backends.wandb import WandbBackend as WandbBackend
+    from loggers.errors import ArgumentError as ArgumentError
+    from loggers.errors import BlockedError as BlockedError
+    from loggers.errors import HooklineError as HooklineError
+    from loggers.errors import RejectedError as RejectedError
+    from loggers.hooks.base import LoggerHook as LoggerHook
+    from loggers.hooks.clearml import ClearMLLoggerHook as ClearMLLoggerHook
+    from loggers.hooks.dvclive import DvcliveLoggerHook as DvcliveLoggerHook
+    from loggers.hooks.mlflow import MlflowLoggerHook as MlflowLoggerHook
+    from loggers.hooks.pavi import PaviLoggerHook as PaviLoggerHook
+    from loggers.hooks.plugin import BackendLoggerHook as BackendLoggerHook
+    from loggers.hooks.tensorboard import TensorboardLoggerHook as TensorboardLoggerHook
+    from loggers.hooks.text import TextLoggerHook as TextLoggerHook
+    from loggers.hooks.wandb import WandbLoggerHook as WandbLoggerHook
+    from loggers.pull import pull_checkpoint as pull_checkpoint
+    from loggers.record import RunRecord as RunRecord
+    from loggers.record import read_run as read_run
+    from loggers.run import Run as Run
+
+_MODULE_OF = {
+    "ArgumentError": "errors",
+    "Backend": "backends.base",
+    "BackendLoggerHook": "hooks.plugin",
+    "BlockedError": "errors",
+    "ClearMLBackend": "backends.clearml",
+    "ClearMLLoggerHook": "hooks.clearml",
+    "Context": "backends.base",
+    "DvcliveBackend": "backends.dvclive",
+    "DvcliveLoggerHook": "hooks.dvclive",
+    "HooklineError": "errors",
+    "LoggerHook": "hooks.base",
+    "MlflowBackend": "backends.mlflow",
+    "MlflowLoggerHook": "hooks.mlflow",
+    "PaviLoggerHook": "hooks.pavi",
+    "RejectedError": "errors",
+    "Run": "run",
+    "RunRecord": "record",
+    "StoreBackend": "backends.store",
+    "TensorboardBackend": "backends.tensorboard",
+    "TensorboardLoggerHook": "hooks.tensorboard",
+    "TextBackend": "backends.text",
+    "TextLoggerHook": "hooks.text",
+    "WandbBackend": "backends.wandb",
+    "WandbLoggerHook": "hooks.wandb",
+    "pull_checkpoint": "pull",
+    "read_run": "record",
+}
+__all__ = list(_MODULE_OF)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -63,6 +63,8 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     """Options that name no host, path or existing run, and so can be taken from a stranger's journal."""
     environment: ClassVar[Mapping[str, str]] = {}
     """Options that default to an environment variable."""
+    batch_size: ClassVar[int] = 1000
+    """The most points in one `write`, unless a single row has more."""
     in_process: ClassVar[bool] = False
     """Write from the training process, at once, with no cursor."""
     durable_on_close: ClassVar[bool] = False

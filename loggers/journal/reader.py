@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -51,10 +51,9 @@ def read_chunks(path: Path, offset: int = 0) -> Iterator[Chunk]:
         yield chunk
 
 
-def find_events(path: Path, kind: type[E]) -> Iterator[E]:
+def find_events(path: Path, kind: type[E], offset: int = 0) -> Iterator[E]:
     """The events of one rare kind, found without decoding the rest. `read_chunk` reports damage."""
     marker = f'{{"event":"{kind.__name__.lower()}"'.encode()
-    offset = 0
     while data := _whole_lines(path, offset, CHUNK_BYTES):
         offset += len(data)
         at = data.find(marker)
@@ -65,18 +64,30 @@ def find_events(path: Path, kind: type[E]) -> Iterator[E]:
             at = data.find(marker, end)
 
 
-def last_event(path: Path) -> Event | None:
-    size, window = path.stat().st_size, 4096
+def end_of_lines(path: Path) -> int:
+    """The offset after the last whole line."""
     with path.open("rb") as file:
-        while True:
-            start = max(0, size - window)
-            file.seek(start)
-            for line in reversed(file.read(size - start).split(b"\n")[1 if start else 0 : -1]):
-                if (event := _decode_or_none(line)) is not None:
+        end = file.seek(0, os.SEEK_END)
+        while end > 0:
+            start = file.seek(max(0, end - 4096))
+            if (at := file.read(end - start).rfind(b"\n")) >= 0:
+                return start + at + 1
+            end = start
+    return 0
+
+
+def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True) -> Event | None:
+    with path.open("rb") as file:
+        end, window, rest = end_of_lines(path), 4096, b""
+        while end > 0:
+            start = file.seek(max(0, end - window))
+            lines = (file.read(end - start) + rest).split(b"\n")
+            rest = lines.pop(0) if start else b""
+            for line in reversed(lines):
+                if (event := _decode_or_none(line)) is not None and wanted(event):
                     return event
-            if start == 0:
-                return None
-            window *= 16
+            end, window = start, min(window * 4, CHUNK_BYTES)
+    return None
 
 
 def read_start(path: Path) -> Start | None:

@@ -15,7 +15,7 @@ from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Start
 from loggers.journal.codec import encode
 from loggers.journal.folder import RUNS, RunFolder
 from loggers.journal.locks import Lock
-from loggers.journal.reader import last_event
+from loggers.journal.reader import end_of_lines, last_event
 
 MAX_UNWRITTEN_BYTES = 8 << 20
 _RESERVE_BYTES = 16 << 10
@@ -151,11 +151,7 @@ class JournalWriter:
         """Give up the held events and a half-written line, so that the gap and the status fit."""
         if (gap := self._gap) is None:
             return
-        path = self.folder.journal(self.start.attempt)
-        with path.open("rb+") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(start := max(0, size - MAX_UNWRITTEN_BYTES))
-            file.truncate(start + file.read().rfind(b"\n") + 1)
+        os.ftruncate(self._fd, end_of_lines(self.folder.journal(self.start.attempt)))
         gap.lost += self._unwritten.count(b"\n")
         gap.first_step, gap.last_step = self._steps_held
         self._unwritten.clear()

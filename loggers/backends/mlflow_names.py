@@ -1,0 +1,47 @@
+"""Names and values as MLflow accepts them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from loggers.plain import flatten
+
+MAX_PARAM, MAX_TAG = 6000, 8000
+_MAX_NAME = 250
+_REFUSED = re.compile(r"[^\w.\-: /]")
+_CUT = "… [cut]"
+
+
+@functools.lru_cache(maxsize=65536)
+def legal_name(name: str) -> str:
+    """Refused characters become `_`. A digest of the original follows, so that no two names merge."""
+    parts = _REFUSED.sub("_", name).split("/")
+    legal = "/".join("_" + part if part in ("", ".") or part.startswith("..") else part for part in parts)
+    if legal == name and len(name) <= _MAX_NAME:
+        return name
+    suffix = "-" + hashlib.sha256(name.encode()).hexdigest()[:6]
+    return legal[: _MAX_NAME - len(suffix)] + suffix
+
+
+def announced_name(name: str, notify: Callable[[str], None]) -> str:
+    if (legal := legal_name(name)) != name:
+        notify(f"{name!r} is not a name that MLflow takes, so it is logged as {legal!r}")
+    return legal
+
+
+def legal_texts(values: Mapping[str, Any], limit: int, notify: Callable[[str], None]) -> dict[str, str]:
+    """Params or tags: flat, under legal names, and cut visibly where too long."""
+    texts = {}
+    for name, value in flatten(values).items():
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+        text = text.replace("\0", "\\0")  # PostgreSQL refuses NUL, with an error that looks temporary
+        if len(text) > limit:
+            notify(f"{name!r} is cut to {limit} characters; the artifact config.json has the whole config")
+            text = text[: limit - len(_CUT)] + _CUT
+        texts[announced_name(name, notify)] = text
+    return texts

@@ -1,0 +1,92 @@
+"""Finds backends by name. Ours and other people's register through the same entry-point group."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+import msgspec
+
+from loggers.backends.base import Backend
+from loggers.errors import ArgumentError, HooklineError, require, suggest
+from loggers.notices import describe
+
+GROUP = "hookline.backends"
+
+
+class PluginError(HooklineError, ImportError):
+    """An installed backend cannot be loaded."""
+
+
+@functools.cache
+def _entry_points() -> dict[str, metadata.EntryPoint]:
+    return {entry.name.lower(): entry for entry in metadata.entry_points(group=GROUP)}
+
+
+def backend_names() -> list[str]:
+    return sorted(_entry_points())
+
+
+def backend_class(name: str) -> type[Backend]:
+    """Only the named plugin is imported, so a broken one harms no other."""
+    entry = _entry_points().get(name.lower())
+    if entry is None:
+        raise ArgumentError(f"there is no backend {name!r}. {suggest(name, backend_names())}")
+    origin = f"backend {name!r} ({entry.value}, from the package {entry.dist.name if entry.dist else '?'})"
+    try:
+        loaded = entry.load()
+    except Exception as error:
+        raise PluginError(f"{origin} failed to load: {describe(error)}") from error
+    if not (isinstance(loaded, type) and issubclass(loaded, Backend)):
+        raise PluginError(f"{origin} is not a subclass of loggers.Backend")
+    return loaded
+
+
+def import_path(backend: Backend) -> str:
+    return f"{type(backend).__module__}:{type(backend).__qualname__}"
+
+
+def kind_of(backend: Backend) -> str:
+    """The registered name of the backend's class, or else one made from the class's own name."""
+    for name, entry in _entry_points().items():
+        if entry.value == import_path(backend):
+            return name
+    return type(backend).__name__.removesuffix("Backend").lower() or "backend"
+
+
+def configure(cls: type[Backend], options: Mapping[str, Any]) -> Backend:
+    """Build a backend from plain options, such as those of a config file or a command line."""
+    for option in options:
+        if option not in cls.__struct_fields__:
+            raise ArgumentError(
+                f"{cls.__name__} has no option {option!r}. {suggest(option, cls.__struct_fields__)}"
+            )
+    try:
+        return msgspec.convert(options, cls, strict=False)
+    except msgspec.ValidationError as error:
+        raise ArgumentError(f"{cls.__name__}: {error}") from error
+
+
+def options_of(backend: Backend) -> dict[str, Any]:
+    """Every option as plain data. Paths become strings."""
+    try:
+        options: dict[str, Any] = msgspec.to_builtins(backend, enc_hook=_path_to_str, str_keys=True)
+    except TypeError as error:
+        raise ArgumentError(
+            f"{type(backend).__name__}: options cross to another process and must be plain data ({error})"
+        ) from error
+    return options
+
+
+def _path_to_str(value: Any) -> str:
+    if not hasattr(value, "__fspath__"):
+        raise TypeError(f"got {type(value).__name__}")
+    return str(value.__fspath__())
+
+
+def check_installed(backend: Backend) -> None:
+    for module in backend.requires:
+        package = module.partition(".")[0]
+        require(package, f"the {kind_of(backend)} backend", package.replace("_", "-"))

@@ -1,0 +1,199 @@
+"""TensorBoard event files, written directly: one file per run, one record per row."""
+
+from __future__ import annotations
+
+import json
+import os
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from msgspec.structs import replace
+
+from loggers.backends.base import Backend, Context
+from loggers.backends.tfevents import frame, payloads
+from loggers.events import Config, Event, Gap, Histogram, Image, Resume, Scalars, Status, Text
+from loggers.plain import flatten
+
+_OWNER_FILE = ".hookline-run"
+_BETWEEN_STEPS = "Measured after the previous iteration."
+_CHARTS = {"Learning rate": "^learning_rate", "Momentum": "^momentum", "Loss": "^(train|val)/loss$"}
+LAYOUT = {"Schedule": {title: ["Multiline", [pattern]] for title, pattern in _CHARTS.items()}}
+
+
+def claim_directory(root: Path, owner: str) -> Path:
+    """The first run writes into `root` itself, as in mmcv. Later runs get folders below it, and never merge."""
+    root.mkdir(parents=True, exist_ok=True)
+    marker = root / _OWNER_FILE
+    if not any(root.glob("*tfevents*")):
+        try:
+            with marker.open("x") as file:
+                file.write(owner)
+        except FileExistsError:
+            pass
+    if marker.is_file() and marker.read_text() == owner:
+        return root
+    (root / owner).mkdir(exist_ok=True)
+    return root / owner
+
+
+def hparams_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    flat = flatten(config)
+    return {key: v if isinstance(v, bool | int | float | str) else json.dumps(v) for key, v in flat.items()}
+
+
+def as_plain_text(text: str) -> str:
+    """TensorBoard renders Markdown; an indented block is shown as it is."""
+    return textwrap.indent(text, "    ", lambda line: True)
+
+
+class TensorboardBackend(Backend, kw_only=True):
+    log_dir: str | None = None
+    """By default `<work dir>/tf_logs`."""
+
+    requires: ClassVar = ("tensorboard.compat.proto.event_pb2", "google_crc32c")
+    holds: ClassVar = (Text, Image, Histogram)
+    batch_size: ClassVar = 50_000
+
+    def resolve(self) -> Self:
+        return replace(self, log_dir=self.log_dir and os.path.abspath(self.log_dir))
+
+    def open(self, context: Context) -> None:
+        from tensorboard.compat.proto import event_pb2
+
+        self._proto, self._state = event_pb2, context.state
+        directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
+        self._path = directory / f"events.out.tfevents.{int(context.started)}.{context.run_id}"
+        size = self._state.get("size", 0)
+        is_lost = size > (self._path.stat().st_size if self._path.exists() else 0)
+        if is_lost:
+            context.notify(f"{self._path} is gone or cut short; the earlier points are only in the journal")
+        if is_lost or not size:
+            self._state.update(size=0, time=context.started, step=0, kept=[])
+            # The Python server ignores the first start marker that it meets, so a resume needs one before it.
+            self._append([self._event(0, file_version="brain.Event:2"), self._marker(0), self._layout()])
+
+    def write(self, events: Sequence[Event]) -> None:
+        self._append([record for event in events for record in self._records(event)])
+
+    def close(self, status: Status) -> None:
+        from tensorboard.plugins.hparams import api_pb2, summary
+
+        outcome = api_pb2.STATUS_SUCCESS if status == "finished" else api_pb2.STATUS_FAILURE
+        ending = summary.session_end_pb(outcome, end_time_secs=self._state["time"])
+        self._append([self._text("hookline/status", status), self._summary(ending, self._state["step"])])
+
+    def _append(self, records: list[Any]) -> None:
+        # At the saved offset, not the file's end: a repeated batch overwrites itself and mends a torn record.
+        with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
+            file.seek(self._state["size"])
+            file.write(b"".join([frame(record.SerializeToString()) for record in records]))
+            file.flush()
+            os.fsync(file.fileno())
+            self._state["size"] = file.tell()
+
+    def _records(self, event: Event) -> Iterator[Any]:
+        self._state["time"] = event.time
+        self._state["step"] = getattr(event, "step", self._state["step"])
+        match event:
+            case Scalars():
+                yield self._scalars(event)
+            case Text():
+                yield self._text(event.tag, event.text)
+            case Image() | Histogram():
+                yield self._media(event)
+            case Config():
+                yield from self._config(event.values)
+            case Resume():
+                yield from self._resume(event.step)
+            case Gap():
+                yield self._text("hookline/gap", event.describe())
+
+    def _event(self, step: int, **fields: Any) -> Any:
+        return self._proto.Event(wall_time=self._state["time"], step=step, **fields)
+
+    def _summary(self, summary: Any, step: int = 0) -> Any:
+        record = self._event(step)
+        record.summary.ParseFromString(summary.SerializeToString())
+        return record
+
+    def _marker(self, step: int) -> Any:
+        return self._event(step, session_log=self._proto.SessionLog(status=self._proto.SessionLog.START))
+
+    def _scalars(self, row: Scalars) -> Any:
+        record, tags = self._event(row.step), row.by_tag()
+        if kept := self._state["kept"]:
+            tags = {tag: value for tag, value in tags.items() if [row.step, tag] not in kept}
+            if row.step > kept[-1][0]:
+                self._state["kept"] = []
+        add = record.summary.value.add
+        for tag, value in tags.items():
+            added = add(tag=tag, simple_value=value)
+            if row.between_steps and tag not in row.schedule:
+                added.metadata.summary_description = _BETWEEN_STEPS
+                added.metadata.plugin_data.plugin_name = "scalars"
+        return record
+
+    def _resume(self, step: int) -> Iterator[Any]:
+        """Purge what follows `step`, except a validation of `step` itself, which is shown one step later."""
+        survivors: list[Any] = []
+        for payload in payloads(self._path, self._state["size"]):
+            record = self._proto.Event.FromString(payload)
+            if record.HasField("session_log"):
+                survivors = [each for each in survivors if each.step < record.step]
+            elif record.step == step or (record.step == step + 1 and _is_between_steps(record)):
+                survivors.append(record)
+        self._state["kept"] = sorted(
+            [each.step, value.tag] for each in survivors for value in each.summary.value
+        )
+        yield self._marker(step + 1)
+        yield from (each for each in survivors if each.step > step)
+
+    def _text(self, tag: str, text: str, step: int | None = None) -> Any:
+        from tensorboard.plugins.text.summary_v2 import text_pb
+
+        summary = text_pb(f"{tag}/text_summary", as_plain_text(text))
+        return self._summary(summary, self._state["step"] if step is None else step)
+
+    def _media(self, event: Image | Histogram) -> Any:
+        record = self._event(event.step)
+        value = record.summary.value.add(tag=event.tag)
+        if isinstance(event, Image):
+            value.image.encoded_image_string = Path(event.file).read_bytes()
+            value.image.width, value.image.height = event.width, event.height
+        else:
+            histogram = value.histo
+            histogram.min, histogram.max, histogram.num = event.edges[0], event.edges[-1], sum(event.counts)
+            histogram.sum, histogram.sum_squares = event.sum, event.sum_squares
+            histogram.bucket_limit.extend(event.edges[1:])
+            histogram.bucket.extend(event.counts)
+        return record
+
+    def _config(self, values: dict[str, Any]) -> Iterator[Any]:
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+        # Readers keep one set of hparams per run, so each set must be whole.
+        config = self._state["config"] = self._state.get("config", {}) | values
+        yield self._summary(hparams_pb(hparams_of(config), start_time_secs=self._state["time"]))
+        yield self._text("config", json.dumps(config, indent=2, ensure_ascii=False), step=0)
+
+    def _layout(self) -> Any:
+        from tensorboard.plugins.custom_scalar import layout_pb2, metadata
+        from tensorboard.util.tensor_util import make_tensor_proto
+
+        layout = layout_pb2.Layout()
+        category = layout.category.add(title="Schedule")
+        for title, pattern in _CHARTS.items():
+            category.chart.add(title=title).multiline.tag.append(pattern)
+        record = self._event(0)
+        record.summary.value.add(
+            tag=metadata.CONFIG_SUMMARY_TAG,
+            metadata=metadata.create_summary_metadata(),
+            tensor=make_tensor_proto(layout.SerializeToString()),
+        )
+        return record
+
+
+def _is_between_steps(record: Any) -> bool:
+    return any(value.metadata.summary_description == _BETWEEN_STEPS for value in record.summary.value)

@@ -1,0 +1,171 @@
+"""Console lines with an ETA, and mmcv's `.log.json` at full precision."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+
+from loggers.backends.base import Backend, Context
+from loggers.events import Config, Event, Gap, Plan, Resume, Scalars, Status, Text
+
+
+class TextBackend(Backend, kw_only=True):
+    file: str | None = None
+    """By default `<work dir>/<time>.log.json`. A name that is taken gains a number."""
+    console: bool = True
+    banner: str = ""
+    """Shown every `banner_interval` steps, to tell consoles apart."""
+    banner_interval: int = 1000
+
+    holds: ClassVar = (Text,)
+    portable: ClassVar = frozenset({"console", "banner", "banner_interval"})
+    in_process: ClassVar = True
+    verbatim: ClassVar = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.print_line: Callable[[str], None] = lambda line: print(line, flush=True)
+        self.path: Path | None = None
+        self._banners = 0
+        self._total: int | None = None
+        self._first: tuple[int, float] | None = None
+
+    def open(self, context: Context) -> None:
+        self._state = context.state
+        stamp = time.strftime("%Y%m%d_%H%M%S", time.localtime(context.started))
+        wanted = Path(self.file or context.work_dir / f"{stamp}.log.json")
+        if "copy" not in self._state:
+            self._state.update(copy=_claim(wanted), size=0)
+            context.save_state()
+        self.path = _numbered(wanted, int(self._state["copy"]))
+        self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+
+    def write(self, events: Sequence[Event]) -> None:
+        records: list[dict[str, Any]] = []
+        for event in events:
+            match event:
+                case Scalars() if _is_worth_a_line(event):
+                    self._show_row(event)
+                    records.append(_record(event))
+                case Text():
+                    self._show(f"{event.tag} at step {event.step}: {event.text}")
+                    records.append({**_position(event), event.name: event.text})
+                case Config() if not (self._state["size"] or records):
+                    records.append(event.values)
+                case Plan():
+                    self._total = event.total_steps
+                case Resume():
+                    self._show(f"resumed after step {event.step}")
+                case Gap():
+                    self._show(event.describe())
+        data = b"".join(_json_line(record) for record in records)
+        while data:  # at a known offset, so that a repeated batch overwrites itself
+            written = os.pwrite(self._fd, data, self._state["size"])
+            self._state["size"] += written
+            data = data[written:]
+
+    def close(self, status: Status) -> None:
+        os.ftruncate(self._fd, self._state["size"])
+        os.close(self._fd)
+
+    def _show(self, line: str) -> None:
+        if self.console:
+            self.print_line(line)
+
+    def _show_row(self, row: Scalars) -> None:
+        if self.banner and self.banner_interval > 0 and row.step // self.banner_interval != self._banners:
+            self._banners = row.step // self.banner_interval
+            self._show(self.banner)
+        if self.console:
+            self.print_line(self._line(row))
+
+    def _line(self, row: Scalars) -> str:
+        fields = [
+            f"{tag.replace('learning_rate', 'lr', 1)}: {v:.3e}"
+            for tag, v in row.schedule.items()
+            if tag[0] == "l"
+        ]
+        if row.mode != "train":
+            head = f"Epoch({row.mode}) [{row.epoch}]" if self.by_epoch else f"Iter({row.mode}) [{row.step}]"
+            fields = []
+        elif self.by_epoch and row.epoch_step is not None:
+            head = f"Epoch [{row.epoch}][{row.epoch_step}/{row.epoch_steps or '?'}]"
+        else:
+            head = f"Iter [{row.step}/{self._total}]" if self._total else f"Iter [{row.step}]"
+        if row.mode == "train" and (eta := self._eta(row)) is not None:
+            fields.append(f"eta: {eta}")
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            fields.append(f"memory: {torch.cuda.max_memory_allocated() >> 20}")
+        fields += [
+            f"{name}: {value:.4f}" if 1e-3 <= abs(value) < 1e6 or not value else f"{name}: {value:.3e}"
+            for name, value in row.values.items()
+        ]
+        return f"{head}\t{', '.join(fields)}"
+
+    def _eta(self, row: Scalars) -> datetime.timedelta | None:
+        """From the pace since the first row, which includes validation and saving."""
+        self._first = first_step, first_time = self._first or (row.step, row.time)
+        pace = (
+            (row.time - first_time) / (row.step - first_step)
+            if row.step > first_step
+            else row.values.get("time")
+        )
+        if not self._total or pace is None or not 0 <= (seconds := pace * (self._total - row.step)) < 1e9:
+            return None
+        return datetime.timedelta(seconds=round(seconds))
+
+
+def _is_worth_a_line(row: Scalars) -> bool:
+    """A step that saved a checkpoint reports its duration afterwards, in a row of its own."""
+    return row.mode != "system" and bool(row.schedule or row.values.keys() != {"time"})
+
+
+def _position(event: Scalars | Text) -> dict[str, Any]:
+    return {"mode": event.mode, "epoch": event.epoch or 1, "iter": event.step}
+
+
+def _record(row: Scalars) -> dict[str, Any]:
+    record = _position(row)
+    if row.mode == "train" and row.epoch_step is not None:
+        record["iter"] = row.epoch_step
+    schedule = dict(row.schedule)
+    for key, tag in (("lr", "learning_rate"), ("momentum", "momentum")):
+        if tag in schedule:
+            record[key] = schedule.pop(tag)
+        elif names := [name for name in schedule if name.startswith(tag + "/")]:
+            record[key] = {name.removeprefix(tag + "/"): schedule.pop(name) for name in names}
+    if record.keys() & row.values.keys():
+        values = {f"{row.mode}/{name}" if name in record else name: v for name, v in row.values.items()}
+        return record | schedule | values
+    return record | schedule | row.values
+
+
+def _json_line(record: dict[str, Any]) -> bytes:
+    line = msgspec.json.encode(record)
+    # msgspec writes NaN as null; mmcv's readers expect Python's spelling.
+    return (json.dumps(record).encode() if b"null" in line else line) + b"\n"
+
+
+def _numbered(path: Path, copy: int) -> Path:
+    stem, dot, suffixes = path.name.partition(".")
+    return path if copy == 1 else path.with_name(f"{stem}_{copy}{dot}{suffixes}")
+
+
+def _claim(path: Path) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    copies = itertools.count(1)
+    while True:
+        try:
+            _numbered(path, copy := next(copies)).touch(exist_ok=False)
+        except FileExistsError:
+            continue
+        return copy

@@ -1,0 +1,120 @@
+"""mmcv's `MlflowLoggerHook`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loggers import notices
+from loggers.backends.base import CheckpointPolicy
+from loggers.backends.mlflow import STATUS, MlflowBackend, checkpoint_tags
+from loggers.backends.mlflow_names import MAX_PARAM, MAX_TAG, announced_name, legal_texts
+from loggers.digest import digest_path, size_of
+from loggers.events import Status
+from loggers.hooks.outlet import runner_config
+from loggers.hooks.tracker import TrackerHook
+from loggers.plain import to_plain
+from loggers.run import Run
+from loggers.secrets import redact
+
+
+class MlflowLoggerHook(TrackerHook):
+    """Metrics, the config as params, the last checkpoint and, with `log_model`, the model at `runs:/<id>/models`."""
+
+    def __init__(
+        self,
+        exp_name: str | None = None,
+        tags: Mapping[str, Any] | None = None,
+        params: Mapping[str, Any] | None = None,
+        log_model: bool = True,
+        interval: int = 10,
+        ignore_last: bool = True,
+        reset_flag: bool = False,
+        by_epoch: bool = True,
+        *,
+        tracking_uri: str | None = None,
+        checkpoints: CheckpointPolicy = "last",
+        **delivery: Any,
+    ) -> None:
+        super().__init__(interval, ignore_last, reset_flag, by_epoch, checkpoints=checkpoints, **delivery)
+        self.exp_name = exp_name
+        self.tags = tags
+        self.params = params
+        self.log_model = log_model
+        self.tracking_uri = tracking_uri
+        self._warnings = notices.Once()
+        self.check_arguments()
+
+    @functools.cached_property
+    def mlflow(self) -> Any:
+        return importlib.import_module("mlflow")
+
+    @functools.cached_property
+    def mlflow_pytorch(self) -> Any:
+        return importlib.import_module("mlflow.pytorch")
+
+    def make_backend(self, **common: Any) -> MlflowBackend:
+        tags, params = (redact(to_plain(each or {})) for each in (self.tags, self.params))
+        return MlflowBackend(
+            tracking_uri=self.tracking_uri, exp_name=self.exp_name, tags=tags, params=params, **common
+        )
+
+    def add_artifacts(self, runner: Any, run: Run, status: Status) -> None:
+        if self.log_model and status == "finished":
+            try:
+                with self.artifact(run, "models", kind="model") as path:
+                    self.mlflow_pytorch.save_model(_unwrapped(runner.model), path, **self._model_options())
+            except Exception as error:
+                self.warn_of(error, "could not save the model")
+
+    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+        mlflow, backend = self.mlflow, self.make_backend()
+        if self.tracking_uri:
+            mlflow.set_tracking_uri(self.tracking_uri)
+        if self.exp_name:
+            mlflow.set_experiment(self.exp_name)
+        if mlflow.active_run() is None:
+            memory["run_id"] = mlflow.start_run(memory.get("run_id")).info.run_id
+        self._run_id = mlflow.active_run().info.run_id
+        self._owns_run = self._run_id == memory.get("run_id")
+        if backend.tags:
+            self._try(lambda: mlflow.set_tags(legal_texts(backend.tags, MAX_TAG, self._notify)))
+        if params := legal_texts(runner_config(runner) | backend.params, MAX_PARAM, self._notify):
+            self._try(lambda: mlflow.log_params(params))
+
+    def write_inline(self, tags: dict[str, Any], step: int) -> None:
+        self.mlflow.log_metrics({announced_name(tag, self._notify): v for tag, v in tags.items()}, step=step)
+
+    def upload_inline(self, path: str, step: int, tags: list[str]) -> None:
+        # By id, because the active run is per thread and checkpoints may be saved in the background.
+        file, client = Path(path), self.mlflow.MlflowClient()
+        client.log_artifact(self._run_id, path, f"checkpoints/{step}")
+        for name, entry in checkpoint_tags(file.name, step, digest_path(file), size_of(file), tags).items():
+            client.set_tag(self._run_id, name, entry)
+
+    def close_inline(self, runner: Any, status: Status) -> None:
+        if self.log_model and status == "finished":
+            model = _unwrapped(runner.model)
+            self._try(lambda: self.mlflow_pytorch.log_model(model, name="models", **self._model_options()))
+        if self._owns_run:
+            self.mlflow.end_run(STATUS[status])
+
+    def _model_options(self) -> dict[str, Any]:
+        """Pickle needs no example input, and given requirements spare MLflow a slow search for them."""
+        options = {"pip_requirements": self.mlflow_pytorch.get_default_pip_requirements()}
+        if "serialization_format" in inspect.signature(self.mlflow_pytorch.save_model).parameters:
+            options["serialization_format"] = "pickle"
+        return options
+
+    def _notify(self, message: str) -> None:
+        self._warnings.warn(message, f"mlflow: {message}")
+
+
+def _unwrapped(model: Any) -> Any:
+    from torch import nn
+
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model

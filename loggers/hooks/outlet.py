@@ -1,0 +1,108 @@
+"""Connects a runner's logger hooks to one `Run`, and calls `log` on those that have no backend."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from loggers import notices
+from loggers.courier.backlog import backlog
+from loggers.errors import ArgumentError
+from loggers.events import Plan, Scalars, Status
+from loggers.hooks.base import LoggerHook
+from loggers.journal.folder import find_runs
+from loggers.opening import name_backends
+from loggers.plain import to_plain
+from loggers.ranks import global_rank
+from loggers.run import Run
+from loggers.secrets import redact
+from loggers.windows import Windows, is_due
+
+
+def runner_config(runner: Any) -> dict[str, Any]:
+    """`meta['config_dict']`, then the rest of `meta`, as plain data without secrets."""
+    meta = {key: value for key, value in (runner.meta or {}).items() if key not in ("hook_msgs", "fp16")}
+    config = to_plain(meta.pop("config_dict", None) or {})
+    values: dict[str, Any] = redact(
+        to_plain(meta) | (config if isinstance(config, dict) else {"config": config})
+    )
+    return values
+
+
+class Outlet:
+    def __init__(
+        self, runner: Any, hooks: list[LoggerHook], plan: Plan, resume: Mapping[str, Any] | None
+    ) -> None:
+        self._runner = runner
+        self._hooks = hooks
+        self._total = plan.total_steps
+        self._is_rank_zero = global_rank() == 0
+        backends, self._listeners = [], []
+        for hook in hooks:
+            if (backend := hook.backend_for(runner)) is not None:
+                backends.append(backend)
+            elif type(hook).log is LoggerHook.log and "log" not in vars(hook):
+                raise ArgumentError(f"{type(hook).__name__} must implement log(runner)")
+            else:
+                self._listeners.append((hook, Windows(total_steps=plan.total_steps)))
+        for name, backend in zip(name_backends(backends), backends, strict=True):
+            backend.name = name
+        self._scratch = (
+            None if runner.work_dir or not self._is_rank_zero else tempfile.mkdtemp("", "hookline-")
+        )
+        self.run = Run(
+            runner.work_dir or self._scratch or ".",
+            backends,
+            config=runner_config(runner),
+            resume=resume,
+            timeout=max(
+                (t for hook in hooks if (t := getattr(hook, "timeout", None)) is not None), default=None
+            ),
+            system_metrics=any(getattr(hook, "system_metrics", False) for hook in hooks),
+            delivery="process",
+        )
+        self.run.record(plan)
+        self._tell(lambda hook: hook.run_opened(runner, self.run))
+
+    def is_awaited(self, row: Scalars, *, by_anyone: bool) -> bool:
+        """Whether this training row ends a window of a hook that needs it now."""
+        hooks = self._hooks if by_anyone else [hook for hook, _ in self._listeners]
+        return any(is_due(row, hook, self._total) for hook in hooks)
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners)
+
+    def show(self, row: Scalars, texts: Mapping[str, str]) -> None:
+        for hook, windows in self._listeners:
+            for complete in windows.add(row, hook) + windows.seal(hook):
+                hook.report(self._runner, complete, texts)
+
+    def record_checkpoint(self, path: str, step: int, epoch: int | None, last: bool, best: bool) -> None:
+        self.run.log_checkpoint(path, step, epoch=epoch, last=last, best=best, link=True)
+        tags = [tag for tag, given in (("last", last), ("best", best)) if given]
+        self._tell(lambda hook: hook.checkpoint_recorded(self._runner, path, step, tags))
+
+    def close(self, status: Status, error: BaseException | None) -> None:
+        try:
+            for listener, windows in self._listeners:
+                for row in windows.finish(listener):
+                    listener.report(self._runner, row, {})
+            self._tell(lambda hook: hook.run_closing(self._runner, self.run, status))
+        finally:
+            self.run.close(status, error)
+        self._tell(lambda hook: hook.run_closed(self._runner))
+        if self._scratch:
+            if any(count for folder in find_runs(self._scratch) for count in backlog(folder).values()):
+                notices.warn(f"the runner has no work_dir, so the run was kept in {self._scratch}")
+            else:
+                shutil.rmtree(self._scratch)
+
+    def _tell(self, call: Callable[[LoggerHook], None]) -> None:
+        for hook in self._hooks if self._is_rank_zero else ():
+            try:
+                call(hook)
+            except Exception as error:
+                hook.warn_of(error)

@@ -1,0 +1,42 @@
+"""A logger hook for any backend, so that a plugin needs no hook of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loggers.backends.base import Backend
+from loggers.backends.registry import backend_class, check_installed, configure
+from loggers.errors import ArgumentError
+from loggers.hooks.base import TIMING, LoggerHook
+
+
+class BackendLoggerHook(LoggerHook):
+    """`backend` is a registered name, with its options as keywords, or a configured object.
+
+    The hook's `interval`, `ignore_last` and `by_epoch` replace the backend's own.
+    """
+
+    def __init__(
+        self,
+        backend: str | Backend,
+        interval: int = 10,
+        ignore_last: bool = True,
+        reset_flag: bool = False,
+        by_epoch: bool = True,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(interval, ignore_last, reset_flag, by_epoch)
+        if isinstance(backend, str):
+            backend = configure(backend_class(backend), {"exclude": TIMING} | options)
+        elif options or not isinstance(backend, Backend):
+            raise ArgumentError("BackendLoggerHook takes a backend's name with options, or a Backend without")
+        check_installed(backend)
+        self.backend = backend
+        self.timeout = timeout
+
+    def backend_for(self, runner: Any) -> Backend:
+        for option, value in self._cadence().items():
+            setattr(self.backend, option, value)
+        return self.backend
