@@ -1,0 +1,71 @@
+"""mmcv's `ClearMLLoggerHook`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from loggers.backends.clearml import ClearMLBackend, continuing, end_task
+from loggers.errors import RejectedError
+from loggers.events import Status
+from loggers.hooks.outlet import runner_config
+from loggers.hooks.tracker import TrackerHook
+from loggers.plain import flatten
+
+
+class ClearMLLoggerHook(TrackerHook):
+    """Metrics and the config. `init_kwargs` go to `clearml.Task.init`.
+
+    `task` and `task_logger` exist inline. A task that you have opened selects that, and is yours to close.
+    """
+
+    def __init__(
+        self,
+        init_kwargs: Mapping[str, Any] | None = None,
+        interval: int = 10,
+        ignore_last: bool = True,
+        reset_flag: bool = False,
+        by_epoch: bool = True,
+        **delivery: Any,
+    ) -> None:
+        super().__init__(interval, ignore_last, reset_flag, by_epoch, **delivery)
+        self.init_kwargs = init_kwargs
+        self.check_arguments()
+
+    @functools.cached_property
+    def clearml(self) -> Any:
+        return importlib.import_module("clearml")
+
+    @property
+    def is_inline(self) -> bool:
+        return super().is_inline or ("clearml" in sys.modules and bool(self.clearml.Task.current_task()))
+
+    def make_backend(self, **common: Any) -> ClearMLBackend:
+        return ClearMLBackend(init_kwargs=dict(self.init_kwargs or {}), **common)
+
+    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+        tasks = self.clearml.Task
+        users_task = tasks.current_task()
+        arguments = dict(self.init_kwargs or {})
+        if users_task is None:
+            arguments |= continuing(memory.get("id"), tasks.is_offline())
+        self.task = tasks.init(**arguments)  # with a task open, this returns that task
+        self.task_logger = self.task.get_logger()
+        self._owns_task = self.task is not users_task
+        memory["id"] = str(self.task.id)
+        self.task.update_parameters({f"General/{k}": v for k, v in flatten(runner_config(runner)).items()})
+
+    def write_inline(self, tags: dict[str, Any], step: int) -> None:
+        for tag, value in tags.items():
+            if math.isfinite(value):
+                self.task_logger.report_scalar(tag, tag, value, step)
+            else:
+                self.warn_of(RejectedError(f"ClearML would show {value} as 0"), f"left out {tag!r}")
+
+    def close_inline(self, runner: Any, status: Status) -> None:
+        if self._owns_task:
+            end_task(self.task, status)

@@ -1,0 +1,76 @@
+"""mmcv's `DvcliveLoggerHook`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from loggers.backends.dvclive import DvcliveBackend, checked_name
+from loggers.events import Status
+from loggers.hooks.outlet import runner_config
+from loggers.hooks.tracker import TrackerHook
+from loggers.ranks import global_rank
+
+
+class DvcliveLoggerHook(TrackerHook):
+    """Metrics and the config. `model_file` is saved after each training epoch; `kwargs` go to `dvclive.Live`.
+
+    A `Live` of your own, given as `dvclive`, is written to inline and is yours to end.
+    """
+
+    def __init__(
+        self,
+        model_file: str | os.PathLike[str] | None = None,
+        interval: int = 10,
+        ignore_last: bool = True,
+        reset_flag: bool = False,
+        by_epoch: bool = True,
+        dvclive: Any = None,
+        *,
+        delivery: str | None = None,
+        timeout: float | None = None,
+        system_metrics: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        cadence = (interval, ignore_last, reset_flag, by_epoch)
+        super().__init__(*cadence, delivery=delivery, timeout=timeout, system_metrics=system_metrics)
+        self.model_file = model_file
+        self.dvclive = dvclive
+        self.kwargs = kwargs
+        self._owns_live = dvclive is None
+        self.check_arguments()
+
+    @property
+    def is_inline(self) -> bool:
+        return super().is_inline or not self._owns_live
+
+    def make_backend(self, **common: Any) -> DvcliveBackend:
+        arguments = dict(self.kwargs)
+        return DvcliveBackend(dir=os.fspath(arguments.pop("dir", "dvclive")), live_kwargs=arguments, **common)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        if self.model_file is not None and global_rank() == 0:
+            file = Path(self.model_file)
+            try:
+                runner.save_checkpoint(str(file.parent), filename_tmpl=file.name, create_symlink=False)
+            except Exception as error:
+                self.warn_of(error, f"could not save {file}")
+
+    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+        if self._owns_live:
+            from dvclive import Live
+
+            self.dvclive = Live(**{"resume": "opened" in memory} | self.kwargs)
+            memory["opened"] = True
+        self.dvclive.log_params(runner_config(runner))
+
+    def write_inline(self, tags: dict[str, Any], step: int) -> None:
+        self.dvclive.step = step
+        for tag, value in tags.items():
+            self.dvclive.log_metric(checked_name(tag), value)
+        self.dvclive.make_summary()
+
+    def close_inline(self, runner: Any, status: Status) -> None:
+        if self._owns_live:
+            self.dvclive.end()
