@@ -14,9 +14,8 @@ from loggers.backends.registry import backend_class, check_installed, configure,
 from loggers.courier.destinations import remember
 from loggers.courier.supervisor import DEFAULT_TIMEOUT
 from loggers.errors import ArgumentError, RunNotFoundError
-from loggers.events import Scalars
 from loggers.journal.folder import RUNS, is_safe_name
-from loggers.journal.reader import last_event, newest_run, read_starts
+from loggers.journal.reader import newest_run, read_starts
 from loggers.journal.writer import JournalWriter, RunInUseError, new_run_id, run_folder
 from loggers.plain import clean, to_plain
 from loggers.secrets import redact
@@ -129,12 +128,3 @@ def _run_to_resume(work_dir: Path, resume: ResumeArgument) -> tuple[str | None, 
     if not (isinstance(resume, Mapping) and is_safe_name(str(resume.get("run", "")))):
         raise ArgumentError(f"resume must be True, a run's id or its state_dict(), not {resume!r}")
     return resume["run"], int(resume.get("attempt", 0))
-
-
-def last_step(writer: JournalWriter) -> int:
-    """The newest training step of the attempts before the writer's."""
-    for attempt in reversed(writer.folder.attempts()[:-1]):
-        path = writer.folder.journal(attempt)
-        if row := last_event(path, lambda event: isinstance(event, Scalars) and event.mode == "train"):
-            return int(getattr(row, "step", 0))
-    return 0

@@ -27,6 +27,7 @@ from loggers.events import (
     Status,
     Text,
 )
+from loggers.journal.reader import last_training_step
 from loggers.plain import clean, to_plain
 from loggers.ranks import global_rank
 from loggers.rows import RowMaker
@@ -93,7 +94,7 @@ class Run:
             session.step = int(resume["step"])
             session.record(Resume(step=session.step, parent=resume.get("attempt")))
         elif resumed:
-            session.step, self._awaits_resume_step = opening.last_step(writer), True
+            session.step, self._awaits_resume_step = last_training_step(writer.folder), True
         if values:
             session.record(Config(values=values))
 

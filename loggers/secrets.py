@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from typing import Any
@@ -66,7 +67,7 @@ def is_secret_name(name: str) -> bool:
         return False
     if _SECRET_WORDS.intersection(words):
         return True
-    if any(kind in _KINDS_OF_KEY and key == "key" for kind, key in zip(words, words[1:], strict=False)):
+    if any(kind in _KINDS_OF_KEY and key == "key" for kind, key in itertools.pairwise(words)):
         return True
     before = words[-2] if len(words) > 1 else ""
     return words[-1] in _SECRET_LAST_WORDS and before not in _HARMLESS_BEFORE.get(words[-1], ())

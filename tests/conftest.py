@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
 from loggers.offline import OFFLINE_ENVIRONMENT
+from tests.support.mlflow_server import MlflowServer
 
 os.environ.update(OFFLINE_ENVIRONMENT)
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -34,3 +36,30 @@ def private_folder_and_environment(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def migrated_database(tmp_path_factory):
+    """Creating MLflow's tables takes seconds, so it is done once."""
+    from mlflow.store.db.utils import _initialize_tables
+    from sqlalchemy import create_engine
+
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    engine = create_engine(f"sqlite:///{path}")
+    _initialize_tables(engine)
+    engine.dispose()
+    return path
+
+
+@pytest.fixture
+def mlflow_sqlite(migrated_database, tmp_path):
+    """The URI of a fresh, empty MLflow database."""
+    return f"sqlite:///{shutil.copy(migrated_database, tmp_path / 'mlflow.db')}"
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(migrated_database, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copy(migrated_database, folder / "mlflow.db")
+    with MlflowServer(folder) as server:
+        yield server

@@ -78,11 +78,20 @@ class TensorboardBackend(Backend, kw_only=True):
         self._append([record for event in events for record in self._records(event)])
 
     def close(self, status: Status) -> None:
-        from tensorboard.plugins.hparams import api_pb2, summary
+        from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
-        outcome = api_pb2.STATUS_SUCCESS if status == "finished" else api_pb2.STATUS_FAILURE
-        ending = summary.session_end_pb(outcome, end_time_secs=self._state["time"])
-        self._append([self._text("hookline/status", status), self._summary(ending, self._state["step"])])
+        data = plugin_data_pb2.HParamsPluginData()
+        data.session_end_info.end_time_secs = self._state["time"]
+        data.session_end_info.status = (
+            api_pb2.STATUS_SUCCESS if status == "finished" else api_pb2.STATUS_FAILURE
+        )
+        ending = self._event(self._state["step"])
+        ending.summary.value.add(
+            tag=metadata.SESSION_END_INFO_TAG,
+            metadata=metadata.create_summary_metadata(data),
+            tensor=metadata.NULL_TENSOR,
+        )
+        self._append([self._text("hookline/status", status), ending])
 
     def _append(self, records: list[Any]) -> None:
         # At the saved offset, not the file's end: a repeated batch overwrites itself and mends a torn record.

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from loggers.errors import FormatError, RunNotFoundError
-from loggers.events import FORMAT_VERSION, End, Event, Resume, Start, Status
+from loggers.events import FORMAT_VERSION, End, Event, Resume, Scalars, Start, Status
 from loggers.journal.codec import decoder
 from loggers.journal.folder import RunFolder, find_runs, is_safe_name
 from loggers.journal.locks import is_held
@@ -88,6 +88,14 @@ def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True)
                     return event
             end, window = start, min(window * 4, CHUNK_BYTES)
     return None
+
+
+def last_training_step(folder: RunFolder) -> int:
+    def marks_position(event: Event) -> bool:
+        return isinstance(event, Resume) or (isinstance(event, Scalars) and event.mode == "train")
+
+    lasts = (last_event(folder.journal(attempt), marks_position) for attempt in reversed(folder.attempts()))
+    return next((event.step for event in lasts if isinstance(event, Resume | Scalars)), 0)
 
 
 def read_start(path: Path) -> Start | None:

@@ -1,0 +1,50 @@
+"""The `hookline` command."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from hookline.commands import demo, export, import_logs, plot, pull, runs, store, sync, ui
+from loggers.errors import HooklineError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+app.command()(demo.demo)
+app.command()(runs.runs)
+app.command()(sync.sync)
+app.command()(pull.pull)
+app.command()(ui.ui)
+app.command()(plot.plot)
+app.command()(export.export)
+app.command("import")(import_logs.import_logs)
+app.add_typer(store.app, name="store")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(version("hookline"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Experiment tracking that never slows the run, never stops it, and never loses a point."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="hookline")
+    except (HooklineError, OSError) as error:
+        from loggers.secrets import redact_text
+
+        sys.exit(f"error: {redact_text(str(error))}")

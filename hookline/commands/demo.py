@@ -1,0 +1,28 @@
+"""`hookline demo`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loggers.errors import require
+from loggers.offline import OFFLINE_ENVIRONMENT
+
+
+def demo(
+    out: Annotated[Path, typer.Option(help="Where the runs and the trackers' files go.")] = Path(
+        "hookline-demo"
+    ),
+    epochs: Annotated[int, typer.Option(min=1, help="Per schedule.")] = 20,
+) -> None:
+    """Train on scikit-learn's digits under three schedules, into all five backends. Needs no account or network."""
+    for module in ("torch", "sklearn", "matplotlib", "mlflow", "wandb", "tensorboard"):
+        require(module, "the demo", '".[demo]" in a clone of hookline')
+    os.environ.update(OFFLINE_ENVIRONMENT)
+    from hookline.demo.tour import run_demo
+
+    if not run_demo(out.absolute(), epochs):
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""The main job on real data: three schedules, five backends."""

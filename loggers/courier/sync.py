@@ -1,0 +1,110 @@
+"""Finishes a run's delivery, or replays it into a backend that it never had, with the run's own courier."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from loggers.backends.base import Backend
+from loggers.backends.registry import backend_class, check_installed, configure, options_of
+from loggers.courier.backlog import backlog
+from loggers.courier.cursor import cursor_path, read_cursor, save_cursor
+from loggers.courier.destinations import recorded_destinations, remember, restore
+from loggers.courier.supervisor import Supervisor, order_for
+from loggers.errors import ArgumentError, HooklineError, suggest
+from loggers.journal.folder import RunFolder
+from loggers.journal.locks import Lock
+from loggers.journal.reader import last_event, read_starts, read_status
+from loggers.secrets import redact
+
+Settings = Mapping[str, Mapping[str, Any]]
+"""Options by destination."""
+
+
+@dataclass
+class Outcome:
+    backlog: dict[str, int] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+    was_interrupted: bool = False
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.errors and not any(self.backlog.values())
+
+
+def sync_run(
+    folder: RunFolder, to: Sequence[str], settings: Settings, trust: bool, timeout: float
+) -> Outcome:
+    """Deliver to each of `to` (`backend`, or `backend:name` for a second one), or else to all that the run has."""
+    attempt = read_starts(folder)[-1].attempt
+    if read_status(folder) == "running":
+        return Outcome(backlog(folder), ["it is still running, and its own courier is delivering it"])
+    known, owed = recorded_destinations(folder), backlog(folder)
+    kinds = {target.rpartition(":")[2]: target.partition(":")[0] for target in to} or dict.fromkeys(known, "")
+    outcome, orders = Outcome(), []
+    for name, kind in kinds.items():
+        options = settings.get(name, {})
+        try:
+            if name not in known:
+                orders.append(order_for(name, _add(folder, name, _new_backend(kind, options)), attempt))
+            elif to and known[name][1] < attempt:  # a destination that a resume had left out
+                backend = _add(folder, name, restore(folder, name, options, trust))
+                orders.append(order_for(name, backend, attempt))
+            elif owed[name]:
+                backend = restore(folder, name, options, trust)
+                check_installed(backend)
+                if options:
+                    _add(folder, name, backend, only_if_added=True)
+                orders.append(order_for(name, backend, known[name][1]))
+            elif options:
+                _refuse_silent_move(folder, name, known[name][0].backend, options)
+        except HooklineError as error:
+            outcome.errors.append(str(error))
+    if orders:
+        last = last_event(folder.journal(attempt))
+        outcome.was_interrupted = not Supervisor(folder, orders, attempt, timeout).wait(
+            last.seq if last else 0
+        )
+    outcome.backlog = {name: count for name, count in backlog(folder).items() if name in kinds}
+    return outcome
+
+
+def check_settings(settings: Settings, to: Sequence[str], folders: Sequence[RunFolder]) -> None:
+    """A misspelt destination would otherwise send the run to the default place."""
+    names = {target.rpartition(":")[2] for target in to}
+    if settings and not to:
+        names = {name for folder in folders for name in recorded_destinations(folder)}
+    for name in settings.keys() - names:
+        raise ArgumentError(f"--set names {name!r}, which is not being synced. {suggest(name, names)}")
+
+
+def _new_backend(kind: str, options: Mapping[str, Any]) -> Backend:
+    backend = configure(backend_class(kind), options).resolve()
+    check_installed(backend)
+    return backend
+
+
+def _add(folder: RunFolder, name: str, backend: Backend, *, only_if_added: bool = False) -> Backend:
+    path = cursor_path(folder, name, "lock")
+    path.parent.mkdir(exist_ok=True)
+    lock = Lock(path)
+    if lock.acquire():  # otherwise another sync has just done the same
+        try:
+            cursor = read_cursor(folder, name)
+            if cursor.added or not only_if_added:
+                cursor.added = remember(name, backend)
+                save_cursor(folder, name, cursor)
+        finally:
+            lock.release()
+    return backend
+
+
+def _refuse_silent_move(folder: RunFolder, name: str, kind: str, options: Mapping[str, Any]) -> None:
+    recorded = recorded_destinations(folder)[name][0].options
+    wanted = redact(options_of(configure(backend_class(kind), options).resolve()))
+    if changed := [option for option in options if wanted[option] != recorded.get(option)]:
+        raise ArgumentError(
+            f"{name} already has all of this run, with another {changed[0]}. "
+            f"For a second copy, give it a new name: --to {kind}:NAME --set NAME.{changed[0]}=..."
+        )
