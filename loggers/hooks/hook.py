@@ -31,6 +31,12 @@ class Hook:
         "after_run",
     )
 
+    priority: int | str = "NORMAL"
+    """The default for `register_hook`, which replaces it with the number in force."""
+
+    step_end_priority: ClassVar[int] = 0
+    """`after_train_iter` runs no earlier than this priority: for hooks that need the step's final weights."""
+
     def before_run(self, runner: Any) -> None: ...
 
     def after_run(self, runner: Any) -> None:
@@ -70,6 +76,18 @@ class Hook:
 
     def after_val_iter(self, runner: Any) -> None:
         self.after_iter(runner)
+
+    def after_evaluate(self, runner: Any, metrics: Mapping[str, Any]) -> None:
+        """Runs after each evaluation and each val phase, with the same `metrics` on all ranks."""
+
+    def before_stop(self, runner: Any, status: Status) -> None:
+        """Runs between two steps when the run ends early: `finished` on request, `interrupted` on SIGTERM."""
+
+    def after_resume(self, runner: Any) -> None:
+        """Runs after `before_run`, once every hook has its saved state."""
+
+    def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
+        """Runs on rank 0, and may change what is about to be written."""
 
     def after_save_checkpoint(self, runner: Any, path: str) -> None:
         """Runs on rank 0 once the file is whole."""

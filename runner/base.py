@@ -1,0 +1,369 @@
+"""What the two runners share: the life of a run, and the frame around each step."""
+
+from __future__ import annotations
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from loggers.errors import ArgumentError
+from loggers.events import Status
+from loggers.hooks.log_buffer import LogBuffer
+from loggers.hooks.recorder import Recorder
+from runner.arguments import check, whole_number
+from runner.checkpoint.files import PathLike, make_folder
+from runner.checkpoint.loading import DDP_PREFIX, load_checkpoint
+from runner.checkpoint.resume import Resumption
+from runner.checkpoint.saver import Saver
+from runner.checkpoint.search import find_latest_checkpoint
+from runner.dist import broadcast_object, get_dist_info
+from runner.models import call_step, eval_mode, unwrap
+from runner.param_groups import get_lr, get_momentum, per_group
+from runner.randomness import isolated_rng
+from runner.registration import HookRegistration
+from runner.schedules.preview import plan_run
+from runner.schedules.timeline import Timeline
+from runner.stopping import Stop, StopVote, Terminated
+from runner.utils import get_host_info, get_logger, get_time_str
+from runner.workflow import Workflow
+
+ContextFactory = Callable[[], AbstractContextManager[Any]]
+
+
+class BaseRunner(HookRegistration, ABC):
+    by_epoch: ClassVar[bool]
+    """Whether the run's length, and by default its hooks, count epochs."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch_processor: Callable[..., Any] | None = None,
+        optimizer: torch.optim.Optimizer | Mapping[str, torch.optim.Optimizer] | None = None,
+        work_dir: PathLike | None = None,
+        logger: logging.Logger | None = None,
+        meta: dict[str, Any] | None = None,
+        max_iters: int | None = None,
+        max_epochs: int | None = None,
+    ) -> None:
+        super().__init__()
+        _check_arguments(model, batch_processor, optimizer, logger, meta)
+        check(max_iters is None or max_epochs is None, "Give max_epochs or max_iters, not both.")
+        self.model = model
+        self.batch_processor = batch_processor
+        self.optimizer: Any = optimizer
+        self.work_dir = None if work_dir is None else str(make_folder(work_dir, "work_dir"))
+        self.logger = logger or get_logger("runner")
+        self.meta = meta
+        self.timestamp = get_time_str()
+        self.mode: str | None = None
+        self.data_loader: Any = None
+        self.data_batch: Any = None
+        self.outputs: Any = None
+        self._model_name = type(unwrap(model)).__name__
+        self._epoch = self._iter = self._inner_iter = 0
+        self._max_epochs = None if max_epochs is None else whole_number("max_epochs", max_epochs, 0)
+        self._max_iters = None if max_iters is None else whole_number("max_iters", max_iters, 0)
+
+        self.workflow = Workflow()
+        self.timeline = Timeline()
+        self.resumed: Resumption | None = None
+        """The checkpoint that this run continues."""
+        self.step_contexts: list[ContextFactory] = []
+        """Entered around each `train_step` and `val_step`. Hooks add to it in `before_run`."""
+        self.eval_contexts: list[ContextFactory] = []
+        """Entered by `evaluating`."""
+        self.saver = Saver(self)
+        self.log_buffer = LogBuffer()
+        self.recorder = Recorder(self)
+        self._stop = StopVote()
+        self._has_run = False
+        self.is_running = False
+
+    @property
+    def model_name(self) -> str:
+        return self._model_name
+
+    @property
+    def rank(self) -> int:
+        return get_dist_info()[0]
+
+    @property
+    def world_size(self) -> int:
+        return get_dist_info()[1]
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @property
+    def iter(self) -> int:
+        return self._iter
+
+    @property
+    def inner_iter(self) -> int:
+        return self._inner_iter
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self._max_epochs
+
+    @property
+    def max_iters(self) -> int | None:
+        return self._max_iters
+
+    @property
+    def iters_done(self) -> int:
+        """`iter`, plus the iteration whose `after_train_iter` is running."""
+        return self._iter + (self.dispatcher.closing == "after_train_iter")
+
+    @property
+    def epochs_done(self) -> int:
+        return self._epoch + (self.dispatcher.closing == "after_train_epoch")
+
+    @property
+    def between_epochs(self) -> bool:
+        return self.by_epoch and not any(phase.stream.position for phase in self.workflow.training)
+
+    def current_lr(self) -> Any:
+        """Each param group's LR: a list, or a dict of lists for a dict of optimizers."""
+        return per_group(self.optimizer, get_lr)
+
+    def current_momentum(self) -> Any:
+        return per_group(self.optimizer, lambda group: get_momentum(group) or 0)
+
+    def request_stop(self) -> None:
+        """Finish the run, successfully, after this step or epoch. One rank's request stops them all."""
+        self._stop.request(Stop.REQUESTED)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The model as it should be judged: averaged weights, eval mode, no gradients, training undisturbed."""
+        with isolated_rng(), _entered(self.eval_contexts), eval_mode(self.model), torch.no_grad():
+            yield
+
+    def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """Log `metrics` as `val/<name>` and show them to the hooks. Call it on all ranks, with equal values."""
+        self.recorder.record_evaluation(metrics)
+        self._announce(metrics)
+
+    def load_checkpoint(
+        self,
+        filename: PathLike,
+        map_location: Any = "cpu",
+        strict: bool = False,
+        revise_keys: Sequence[tuple[str, str]] = DDP_PREFIX,
+        *,
+        weights_only: bool = True,
+    ) -> dict[str, Any]:
+        """Load the weights alone."""
+        return load_checkpoint(
+            self.model, filename, map_location, strict, self.logger, revise_keys, weights_only=weights_only
+        )
+
+    def resume(
+        self,
+        checkpoint: PathLike,
+        resume_optimizer: bool = True,
+        map_location: Any = "default",
+        *,
+        lr: str | None = None,
+        length: str | None = None,
+        resume_data: bool = True,
+        new_run: bool = False,
+        weights_only: bool = True,
+    ) -> None:
+        """Make the next `run` continue from `checkpoint`.
+
+        `lr` and `length` are "checkpoint" or "config", and say which wins where they differ; left out, the
+        checkpoint's LR and the config's length win, with a warning. `resume_data=False` does not seek to the
+        saved place in the data. `new_run=True` logs to a new run. `weights_only=False` trusts any pickle.
+        """
+        resumed = Resumption(self, checkpoint, map_location, weights_only, length, resume_data, new_run)
+        resumed.load(resume_optimizer, lr)
+        self.resumed = resumed
+        self.logger.info("Resumed from %s at epoch %d, iteration %d", checkpoint, self.epoch, self.iter)
+
+    def auto_resume(self, folder: PathLike | None = None, **options: Any) -> Path | None:
+        """`resume` from the newest whole checkpoint in `folder` (the work dir), if there is one."""
+        folders = [folder] if folder is not None else self.saver.folders()
+        check(folders, "auto_resume needs a folder, since the runner has no work_dir.")
+        found = find_latest_checkpoint(*folders, logger=self.logger) if self.rank == 0 else None
+        if (found := broadcast_object(found)) is not None:
+            self.resume(found, **options)
+        return found
+
+    @abstractmethod
+    def train(self, data_loader: Any, **kwargs: Any) -> None: ...
+
+    @abstractmethod
+    def val(self, data_loader: Any, **kwargs: Any) -> None: ...
+
+    @abstractmethod
+    def save_checkpoint(self, out_dir: PathLike, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abstractmethod
+    def _measure(self) -> Timeline:
+        """The run's length, from the limits, the loaders and the counters."""
+
+    @abstractmethod
+    def _loop(self, **kwargs: Any) -> None: ...
+
+    def call_hook(self, fn_name: str, *args: Any) -> None:
+        """Run a stage. The recorder is driven from here, so that a subclass's own `train` is logged too."""
+        if fn_name == "after_train_iter":
+            self.recorder.record_outputs(self.outputs)
+            if not self.by_epoch:
+                self.workflow.finish_unit()
+            self.dispatcher.close(fn_name, self)
+            self.recorder.end_step()
+        elif fn_name == "before_train_iter":
+            self.dispatcher.call(fn_name, self)
+            self.recorder.begin_step()
+        elif fn_name == "after_train_epoch":
+            self.workflow.finish_unit()
+            self.dispatcher.close(fn_name, self)
+            self.recorder.end_phase()
+        elif fn_name == "after_val_iter":
+            self.recorder.record_outputs(self.outputs)
+            self.dispatcher.call(fn_name, self)
+        elif fn_name == "after_val_epoch":
+            self.workflow.finish_unit()
+            self.dispatcher.call(fn_name, self)
+            self._announce(self.recorder.end_phase())
+        else:
+            self.dispatcher.call(fn_name, self, *args)
+
+    def _announce(self, metrics: Mapping[str, Any]) -> None:
+        self.dispatcher.call("after_evaluate", self, metrics)
+        self._stop.urgent = True
+
+    def _step(self, batch: Any, train_mode: bool, *args: Any, **kwargs: Any) -> None:
+        name = "train_step" if train_mode else "val_step"
+        if self.batch_processor is not None:
+            step = partial(self.batch_processor, self.model, batch, train_mode=train_mode, **kwargs)
+        else:
+            step = partial(call_step, self.model, name, batch, *args, **kwargs)
+        if self.step_contexts:
+            with _entered(self.step_contexts):
+                outputs = step()
+        else:
+            outputs = step()
+        if not isinstance(outputs, dict):
+            raise ArgumentError(
+                f"{name} must return a dict such as {{'loss': loss}}, not {type(outputs).__name__}."
+            )
+        self.outputs = outputs
+
+    def _run(self, data_loaders: Any, workflow: Any, **kwargs: Any) -> None:
+        self.workflow = Workflow.parse(data_loaders, workflow, self)
+        if self._has_run:
+            self.recorder = Recorder(self)
+        with self._stop.watching():
+            try:
+                self._has_run = self.is_running = True
+                self._start()
+                self._loop(**kwargs)
+                self._finish()
+            except BaseException as error:
+                self._tear_down(error)
+                raise
+            self._tear_down(None)
+        if self._stop.wish is Stop.SIGTERM:
+            raise Terminated
+
+    def _start(self) -> None:
+        has_val_phase = any(phase.mode == "val" for phase in self.workflow.phases)
+        check(
+            not has_val_phase or self.batch_processor or hasattr(unwrap(self.model), "val_step"),
+            f"The workflow has a val phase, so {self.model_name} needs a val_step method.",
+        )
+        self.step_contexts, self.eval_contexts = [], []
+        self.dispatcher.refresh()
+        self.saver.note_configured_lrs()
+        resumed_early = self._place()
+        self.logger.info("Start running, host: %s, work_dir: %s", get_host_info(), self.work_dir)
+        self.logger.debug("Hooks run in this order:\n%s", self.get_hook_info())
+        self.call_hook("before_run")
+        if self.resumed is not resumed_early:  # A hook called `resume`.
+            self._place()
+        if self.resumed is not None:
+            self.resumed.restore()
+        self.recorder.start(plan_run(self), by_epoch=self.by_epoch, has_val_phase=has_val_phase)
+        if self.resumed is not None:
+            self.resumed.restore_rng()
+
+    def _place(self) -> Resumption | None:
+        if self.resumed is not None:
+            self.resumed.place()
+        self.timeline = self._measure()
+        return self.resumed
+
+    def _finish(self) -> None:
+        if self._stop.agreed:
+            status: Status = "interrupted" if self._stop.agreed is Stop.SIGTERM else "finished"
+            self.call_hook("before_stop", status)
+            if status == "interrupted":
+                self.saver.save_unless_saved()
+        self._stop.finish()
+        self.saver.wait()
+        if self._stop.agreed is Stop.SIGTERM:
+            self.logger.warning("Stopped by SIGTERM after iteration %d", self.iter)
+            raise Terminated
+        self.call_hook("after_run")
+
+    def _tear_down(self, error: BaseException | None) -> None:
+        """Let every clean-up run. The first failure of a run that was otherwise fine is raised at the end."""
+        cause = error
+        hooks = [method for _, method in self.dispatcher.calls("teardown")]
+        steps = [lambda *_: self.saver.close(), lambda *_: self.workflow.close(), *hooks]
+        for step in steps:
+            try:
+                step(self, _status_of(cause))
+            except BaseException as failure:
+                if cause is None:
+                    cause = failure
+                else:
+                    self.logger.exception("A clean-up failed too")
+        self.resumed, self.is_running = None, False
+        status = _status_of(cause)
+        self.recorder.close(status, cause if status == "failed" else None)
+        if cause is not None and cause is not error:
+            raise cause
+
+
+def _status_of(error: BaseException | None) -> Status:
+    if isinstance(error, KeyboardInterrupt | Terminated):
+        return "interrupted"
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return "finished"
+    return "failed"
+
+
+@contextmanager
+def _entered(factories: Sequence[ContextFactory]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for factory in factories:
+            stack.enter_context(factory())
+        yield
+
+
+def _check_arguments(model: Any, batch_processor: Any, optimizer: Any, logger: Any, meta: Any) -> None:
+    check(isinstance(model, nn.Module), f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    check(
+        callable(batch_processor) or (batch_processor is None and hasattr(unwrap(model), "train_step")),
+        "The model needs a train_step(batch, optimizer) method, or the runner a callable batch_processor.",
+    )
+    optimizers = optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]
+    check(
+        optimizer is None or all(hasattr(one, "param_groups") for one in optimizers),
+        "optimizer must be a torch optimizer or a dict of them. Turn a config into one with build_optimizer.",
+    )
+    check(logger is None or hasattr(logger, "info"), f"logger must be a logging.Logger, not {logger!r}.")
+    check(meta is None or isinstance(meta, dict), f"meta must be a dict, not {type(meta).__name__}.")

@@ -1,0 +1,154 @@
+"""Putting checkpoint files on disk so that a kill never leaves half of one under a real name."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from loggers.errors import ArgumentError, HooklineError
+from runner.arguments import check
+from runner.checkpoint.plain import plain_checkpoint
+from runner.models import unwrap
+
+PathLike = str | os.PathLike[str]
+
+LATEST = "latest.pth"
+_PARTIAL = ".partial"
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+class CheckpointError(HooklineError, OSError, RuntimeError):
+    """A checkpoint cannot be written, read, or fitted to the model. mmcv's callers catch either builtin."""
+
+
+def check_local(file_client_args: Mapping[str, Any] | None) -> None:
+    check(
+        not file_client_args or file_client_args.get("backend") == "disk",
+        "file_client_args is not supported: checkpoints are written locally, and logger hooks upload them.",
+    )
+
+
+def make_folder(folder: PathLike, argument: str) -> Path:
+    check(isinstance(folder, str | os.PathLike), f"{argument} must be a path, not {folder!r}.")
+    check(
+        "://" not in str(folder),
+        f"{argument} must be a local folder. PaviLoggerHook(store=...) uploads to S3.",
+    )
+    path = Path(os.path.abspath(os.path.expanduser(folder)))
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"Cannot create {argument} {path}: {error.strerror}. Choose another.") from error
+    return path
+
+
+def prepare_folder(folder: Path, argument: str) -> None:
+    """Prove that `folder` takes files, and clear what killed writers left in it."""
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ArgumentError(
+            f"Cannot write to {argument} {folder}: {error.strerror}. Choose another."
+        ) from error
+    for leftover in folder.glob(f".*{_PARTIAL}"):
+        with suppress(FileNotFoundError):
+            if time.time() - leftover.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                leftover.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
+    try:
+        yield partial
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # Some network file systems cannot sync a folder.
+        _sync(path.parent)
+
+
+def write_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _replacing(path) as partial:
+            torch.save(checkpoint, partial)
+            _sync(partial)
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(
+            f"Could not write {path}: {error}. Check the free space and permissions; earlier checkpoints are intact."
+        ) from error
+
+
+def link_latest(path: Path, folder: Path) -> None:
+    """Make `latest.pth` a symlink to `path`, else a hard link, else a copy."""
+    if path == folder / LATEST:
+        return
+    with _replacing(folder / LATEST) as partial:
+        try:
+            os.symlink(os.path.relpath(path, folder), partial)
+        except (OSError, NotImplementedError):
+            try:
+                os.link(path, partial)
+            except OSError:
+                shutil.copyfile(path, partial)
+                _sync(partial)
+
+
+def weights_to_cpu(state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    weights = OrderedDict(
+        (name, value.cpu() if isinstance(value, torch.Tensor) else value)
+        for name, value in state_dict.items()
+    )
+    weights._metadata = getattr(state_dict, "_metadata", OrderedDict())  # type: ignore[attr-defined]
+    return weights
+
+
+def build_checkpoint(model: nn.Module, optimizer: Any, meta: Mapping[str, Any] | None) -> dict[str, Any]:
+    """mmcv's three keys. The tensors are the live ones, not copies."""
+    check(meta is None or isinstance(meta, Mapping), f"meta must be a dict, not {type(meta).__name__}.")
+    module = unwrap(model)
+    checkpoint: dict[str, Any] = {
+        "meta": {**(meta or {}), "time": time.asctime()},
+        "state_dict": module.state_dict(),
+    }
+    if (classes := getattr(module, "CLASSES", None)) is not None:
+        checkpoint["meta"]["CLASSES"] = classes
+    if isinstance(optimizer, Mapping):
+        checkpoint["optimizer"] = {name: one.state_dict() for name, one in optimizer.items()}
+    elif optimizer is not None:
+        checkpoint["optimizer"] = optimizer.state_dict()
+    return checkpoint
+
+
+def save_checkpoint(
+    model: nn.Module,
+    filename: PathLike,
+    optimizer: Any = None,
+    meta: Mapping[str, Any] | None = None,
+    file_client_args: Mapping[str, Any] | None = None,
+) -> None:
+    check_local(file_client_args)
+    check("://" not in str(filename), f"{filename} must be a local path.")
+    checkpoint = plain_checkpoint(build_checkpoint(model, optimizer, meta))
+    checkpoint["state_dict"] = weights_to_cpu(checkpoint["state_dict"])
+    write_checkpoint(checkpoint, Path(filename))

@@ -1,0 +1,217 @@
+"""A runner's checkpoints: what goes in, and the order in which a save takes effect."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from runner.checkpoint.files import PathLike, build_checkpoint, link_latest, weights_to_cpu, write_checkpoint
+from runner.checkpoint.plain import plain_checkpoint
+from runner.checkpoint.staging import Staging
+from runner.dist import gather_objects
+from runner.param_groups import all_groups, get_lr
+from runner.randomness import capture_rng
+
+if TYPE_CHECKING:
+    from runner.base import BaseRunner
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class SaveRequest:
+    """What a hook asks of a save, beyond the arguments of `save_checkpoint`."""
+
+    path: Path
+    last: bool = True
+    best: bool = False
+    background: bool = False
+    when_safe: Callable[[], None] = lambda: None
+    """Runs on rank 0 once the file is whole: the moment to prune."""
+    shared: dict[str, Any] = field(default_factory=dict)
+
+
+def hook_msgs(runner: Any) -> dict[str, Any]:
+    if runner.meta is None:
+        runner.meta = {}
+    messages: dict[str, Any] = runner.meta.setdefault("hook_msgs", {})
+    return messages
+
+
+def base_lrs(optimizer: Any) -> list[float]:
+    return [float(group.get("initial_lr", group["lr"])) for group in all_groups(optimizer)]
+
+
+class Saver:
+    def __init__(self, runner: BaseRunner) -> None:
+        self.runner = runner
+        self.configured_lrs: list[float] | None = None
+        """The base LRs from before any schedule touched them."""
+        self._request: SaveRequest | None = None
+        self._last_requested: int | None = None
+        self._writing: tuple[Future[None], SaveRequest] | None = None
+        self._staging = Staging()
+
+    def note_configured_lrs(self) -> None:
+        self._last_requested = None
+        if self.configured_lrs is None:
+            self.configured_lrs = base_lrs(self.runner.optimizer)
+
+    def folders(self) -> list[PathLike]:
+        """Wherever this runner's hooks put checkpoints."""
+        hooks = [hook for hook in self.runner.hooks if hasattr(hook, "checkpoint_folder")]
+        folders = [self.runner.work_dir, *(hook.checkpoint_folder(self.runner) for hook in hooks)]
+        return [folder for folder in folders if folder is not None]
+
+    def request(self, request: SaveRequest, **options: Any) -> None:
+        """Collective: save the state of every rank, through the runner's own `save_checkpoint`."""
+        runner = self.runner
+        self.wait()
+        request.shared = {
+            "ranks": gather_objects(self._rank_state()),
+            "recorder": runner.recorder.state_dict(),
+        }
+        if request.last:
+            self._last_requested = runner.iters_done
+        if runner.rank != 0:
+            return
+        self._request = request
+        try:
+            template = request.path.name.replace("{", "{{").replace("}", "}}")
+            runner.save_checkpoint(str(request.path.parent), filename_tmpl=template, **options)
+            if self._request is not None and request.path.exists():  # A subclass wrote the file by itself.
+                self._record(request, *self._position())
+                self._announce(request)
+        finally:
+            self._request = None
+
+    def save_unless_saved(self) -> None:
+        runner = self.runner
+        if self._last_requested == runner.iters_done:
+            return
+        if runner.work_dir is None:
+            runner.logger.warning("No checkpoint is saved, because the runner has no work_dir.")
+        else:
+            self.request(SaveRequest(Path(runner.work_dir, f"iter_{runner.iters_done}.pth")))
+
+    def save(
+        self, out_dir: PathLike, name: str, save_optimizer: bool, meta: Mapping[str, Any] | None, link: bool
+    ) -> None:
+        """Write a checkpoint on rank 0. Called directly it is no collective, as mmcv's callers expect."""
+        runner = self.runner
+        if runner.rank != 0:
+            return
+        request, self._request = self._request or SaveRequest(Path()), None
+        request.path = Path(out_dir, name).absolute()
+        self.wait()
+        if not request.shared:
+            request.shared = {"ranks": [self._rank_state()]}
+            if runner.world_size == 1 and runner.is_running:
+                request.shared["recorder"] = runner.recorder.state_dict()
+        checkpoint = self._build(request, save_optimizer, meta)
+        if request.background:
+            checkpoint = self._staging.snapshot(checkpoint)
+        else:
+            checkpoint = plain_checkpoint(checkpoint)
+            checkpoint["state_dict"] = weights_to_cpu(checkpoint["state_dict"])
+        step, epoch = self._position()
+
+        def write() -> None:
+            write_checkpoint(checkpoint, request.path)
+            if link:
+                link_latest(request.path, request.path.parent)
+            self._record(request, step, epoch)
+
+        if request.background:
+            pool = ThreadPoolExecutor(1, "checkpoint")
+            self._writing = (pool.submit(write), request)
+            pool.shutdown(wait=False)
+        else:
+            write()
+            self._announce(request)
+
+    def poll(self) -> None:
+        """Finish a background save if it is over, raising its error."""
+        if self._writing is not None and self._writing[0].done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            future, request = self._writing
+            future.exception()  # Ctrl-C in this wait must leave the write for `close` to wait for.
+            self._writing = None
+            future.result()
+            self._announce(request)
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._staging = Staging()
+
+    def _position(self) -> tuple[int, int]:
+        """(iterations done, 1-based epoch)."""
+        runner = self.runner
+        return runner.iters_done, max(runner.epochs_done + (not runner.between_epochs), 1)
+
+    def _record(self, request: SaveRequest, step: int, epoch: int) -> None:
+        if self.runner.is_running:
+            self.runner.recorder.record_checkpoint(
+                request.path, step=step, epoch=epoch, last=request.last, best=request.best
+            )
+        request.when_safe()
+
+    def _announce(self, request: SaveRequest) -> None:
+        if request.last:
+            hook_msgs(self.runner)["last_ckpt"] = str(request.path)
+        self.runner.call_hook("after_save_checkpoint", str(request.path))
+
+    def _rank_state(self) -> dict[str, Any]:
+        streams = [phase.stream.state_dict() for phase in self.runner.workflow.phases]
+        return {"rng": capture_rng(), "streams": streams}
+
+    def _build(
+        self, request: SaveRequest, save_optimizer: bool, meta: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
+        runner, flow = self.runner, self.runner.workflow
+        meta = {**(runner.meta or {}), **(meta or {}), "epoch": runner.epochs_done, "iter": runner.iters_done}
+        if request.last:
+            meta["hook_msgs"] = {**meta.get("hook_msgs", {}), "last_ckpt": str(request.path)}
+        checkpoint = build_checkpoint(runner.model, runner.optimizer if save_optimizer else None, meta)
+        owed = runner.dispatcher.owed()
+        checkpoint["resume"] = {
+            "version": FORMAT_VERSION,
+            "saved_at": time.time(),
+            "by_epoch": runner.by_epoch,
+            "length": runner.max_epochs if runner.by_epoch else runner.max_iters,
+            "configured_lrs": self.configured_lrs or base_lrs(runner.optimizer),
+            "lrs": [get_lr(group) for group in all_groups(runner.optimizer)],
+            "workflow": {"shape": flow.shape, "index": flow.index, "done": flow.done},
+            "inner_iter": runner.inner_iter,
+            "stage": runner.dispatcher.closing,
+            "owed": owed,
+            "outputs": _scalars(runner.outputs) if owed else None,
+            "hooks": {key: hook.state_dict() for key, hook in runner.dispatcher.stateful().items()},
+            **request.shared,
+        }
+        runner.call_hook("before_save_checkpoint", checkpoint)
+        return checkpoint
+
+
+def _scalars(outputs: Any) -> dict[str, Any]:
+    """The numbers among a step's outputs, for the hooks that a resumed run still owes that step."""
+    kept: dict[str, Any] = {}
+    for name, value in (outputs or {}).items():
+        if isinstance(value, Mapping):
+            kept[name] = _scalars(value)
+        elif isinstance(value, int | float):
+            kept[name] = value
+        elif isinstance(value, torch.Tensor) and value.numel() == 1:
+            kept[name] = value.detach()
+    return kept

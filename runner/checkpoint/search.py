@@ -1,0 +1,46 @@
+"""Finding the checkpoint to resume from."""
+
+from __future__ import annotations
+
+import logging
+import zipfile
+from pathlib import Path
+
+from runner.checkpoint.files import LATEST, CheckpointError, PathLike
+from runner.checkpoint.loading import UnsafeCheckpointError, is_intact, read_file
+
+_SUFFIXES = (".pth", ".pt", ".ckpt")
+
+
+def _saved_at(path: Path) -> float | None:
+    """When the file was saved, which a copy does not change, or None if no run can continue from it."""
+    try:
+        checkpoint = read_file(path, str(path), "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except UnsafeCheckpointError:
+        return path.stat().st_mtime  # Whole, as far as can be told. `resume` asks for the opt-in.
+    if not isinstance(checkpoint, dict) or "iter" not in checkpoint.get("meta", ()):
+        return None
+    return float(checkpoint["resume"]["saved_at"] if "resume" in checkpoint else path.stat().st_mtime)
+
+
+def find_latest_checkpoint(*folders: PathLike, logger: logging.Logger | None = None) -> Path | None:
+    """The newest whole checkpoint in `folders`. Damaged files are reported and passed over."""
+    logger = logger or logging.getLogger("runner")
+    paths = {
+        path.resolve()
+        for folder in folders
+        for path in Path(folder).expanduser().glob("*")
+        if path.is_file() and (path.suffix in _SUFFIXES or path.name == LATEST)
+    }
+    dated = []
+    for path in paths:
+        try:
+            if (saved_at := _saved_at(path)) is not None:
+                dated.append((saved_at, path.name != LATEST, path))
+        except CheckpointError as error:
+            logger.warning("%s It is passed over.", error)
+    for _, _, path in sorted(dated, reverse=True):
+        if is_intact(path):
+            return path
+        logger.warning("%s is damaged: its checksums do not match. It is passed over.", path)
+    return None

@@ -1,0 +1,132 @@
+"""Reading a metric's name: which way is better, and where it comes from."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from loggers.errors import ArgumentError, suggest
+from runner.arguments import check, one_of
+
+GREATER_KEYS = (
+    "acc",
+    "accuracy",
+    "AR",
+    "AP",
+    "auc",
+    "auroc",
+    "precision",
+    "recall",
+    "f1",
+    "mAP",
+    "dice",
+    "mDice",
+    "iou",
+    "mIoU",
+    "mAcc",
+    "aAcc",
+    "psnr",
+    "ssim",
+    "bleu",
+)
+LESS_KEYS = ("loss", "error", "err", "mse", "rmse", "mae", "perplexity", "ppl", "wer", "fid")
+
+
+def _words(name: str) -> str:
+    return f" {' '.join(re.findall(r'[a-z]+|[0-9]+', name.lower()))} "
+
+
+def infer_rule(
+    name: str,
+    rule: str | None = None,
+    greater_keys: str | Iterable[str] | None = None,
+    less_keys: str | Iterable[str] | None = None,
+) -> str:
+    """Whether "greater" or "less" is better, from the whole words of `name` unless `rule` says."""
+    if rule is not None:
+        return one_of("rule", rule, ("greater", "less"))
+    given = {"greater": greater_keys, "less": less_keys}
+    own = {side: [keys] if isinstance(keys, str) else list(keys or ()) for side, keys in given.items()}
+    usual = {
+        side: keys for side, keys in (("greater", GREATER_KEYS), ("less", LESS_KEYS)) if given[side] is None
+    }
+    # `top1` alone is an accuracy, but in `top1_error` it only says which error.
+    weak = {"greater": ["top"]} if greater_keys is None else {}
+    for keys_by_side in (own, usual, weak):
+        sides = [
+            side for side, keys in keys_by_side.items() if any(_words(key) in _words(name) for key in keys)
+        ]
+        if len(sides) == 1:
+            return sides[0]
+        if sides:
+            break
+    raise ArgumentError(
+        f"Cannot tell whether a higher {name!r} is better. Pass rule='greater' or rule='less'."
+    )
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        return None if isinstance(value, str) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+class Monitor:
+    """Picks one metric out of a run: `val/<name>`, `train/<name>`, or a bare name, which prefers val."""
+
+    def __init__(self, owner: str, name: str, strict: bool = False) -> None:
+        check(
+            isinstance(name, str) and name, f"{owner}'s monitor must be the name of a metric, not {name!r}."
+        )
+        self.owner, self.name, self.strict = owner, name, strict
+        self.key = name.removeprefix("train/") if name.startswith("train/") else name.removeprefix("val/")
+        self.from_training = False
+        self._sources = 0
+        self._seen = self._reported = False
+        self._others: set[str] = set()
+
+    def bind(self, runner: Any) -> None:
+        has_val_phase = any(phase.mode == "val" for phase in runner.workflow.phases)
+        self._sources = has_val_phase + sum(hasattr(hook, "evaluate") for hook in runner.hooks)
+        is_bare = self.key == self.name
+        self.from_training = self.name.startswith("train/") or (
+            is_bare and not self._sources and runner.by_epoch
+        )
+        check(
+            runner.by_epoch or not self.from_training,
+            f"{self.owner} reads {self.name!r} at the end of an epoch, and IterBasedRunner has none. "
+            "Monitor a val metric.",
+        )
+
+    def after_evaluate(self, runner: Any, metrics: Mapping[str, Any]) -> float | None:
+        return None if self.from_training else self._pick(runner, metrics, only_source=self._sources <= 1)
+
+    def after_train_epoch(self, runner: Any) -> float | None:
+        return (
+            self._pick(runner, runner.recorder.train_means(), only_source=True)
+            if self.from_training
+            else None
+        )
+
+    def after_run(self, runner: Any) -> None:
+        if not self._seen and (self._others or not self._sources) and not self.from_training:
+            self._report_missing(runner, fatal=False)
+
+    def _pick(self, runner: Any, metrics: Mapping[str, Any], only_source: bool) -> float | None:
+        value = as_number(metrics.get(self.key))
+        self._seen |= value is not None
+        self._others.update(metrics)
+        if value is None and only_source:
+            self._report_missing(runner, self.strict)
+        return value
+
+    def _report_missing(self, runner: Any, fatal: bool) -> None:
+        message = (
+            f"{self.owner} monitors {self.name!r}, which was not logged. {suggest(self.key, self._others)}"
+        )
+        check(not fatal, message)
+        if not self._reported:
+            runner.logger.warning("%s", message)
+        self._reported = True

@@ -1,0 +1,154 @@
+"""Driving one of torch's own LR schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import lr_scheduler
+
+from runner.arguments import check, mapping, one_of, whole_number
+from runner.hooks.metrics import Monitor, infer_rule
+from runner.hooks.periodic import PeriodicHook
+from runner.param_groups import all_groups, named_optimizers
+from runner.registry import HOOKS, Registry
+
+_SCHEDULERS = Registry("scheduler")
+for _name, _class in vars(lr_scheduler).items():
+    if isinstance(_class, type) and lr_scheduler.LRScheduler in _class.__mro__[1:] and _name[0] != "_":
+        _SCHEDULERS.register_module(_name, module=_class)
+
+
+@HOOKS.register_module()
+class ParamSchedulerHook(PeriodicHook):
+    """`scheduler` is an object, a name with its arguments as `kwargs`, a config, or a list of these.
+
+    A name or config is built for each optimizer, or for the one named `optimizer`. A scheduler steps every
+    `interval` epochs or iterations, except `ReduceLROnPlateau`, which steps with each reading of `monitor`.
+    """
+
+    priority = "BELOW_NORMAL"
+
+    def __init__(
+        self,
+        scheduler: Any,
+        by_epoch: bool | None = None,
+        monitor: str = "loss",
+        interval: int = 1,
+        optimizer: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(by_epoch)
+        if isinstance(scheduler, str | type):
+            scheduler, kwargs = {"type": scheduler, **kwargs}, {}
+        check(not kwargs, f"ParamSchedulerHook takes {list(kwargs)} only beside a scheduler's name.")
+        self._given = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler]
+        for given in self._given:
+            if not hasattr(given, "step"):
+                _SCHEDULERS.lookup(mapping("scheduler", given).get("type"))
+        self.interval = whole_number("interval", interval)
+        self._optimizer_name = optimizer
+        self._monitor = Monitor("ParamSchedulerHook", monitor)
+        self.schedulers: list[Any] = []
+        self._lr_scales: dict[int, float] = {}
+
+    @property
+    def _plateaus(self) -> list[Any]:
+        return [one for one in self.schedulers if isinstance(one, lr_scheduler.ReduceLROnPlateau)]
+
+    def before_run(self, runner: Any) -> None:
+        super().before_run(runner)
+        optimizers = named_optimizers(runner.optimizer)
+        check(optimizers, "ParamSchedulerHook needs the runner to have an optimizer.")
+        chosen = optimizers.values()
+        if self._optimizer_name is not None:
+            chosen = {"": optimizers[one_of("optimizer", self._optimizer_name, optimizers)]}.values()
+        if not self.schedulers:
+            resumed = [dict(group) for group in all_groups(runner.optimizer)] if runner.resumed else []
+            for given in self._given:
+                self.schedulers += (
+                    [given] if hasattr(given, "step") else [self._build(given, one) for one in chosen]
+                )
+            # Building a scheduler takes its first step, which a resumed optimizer has behind it.
+            for group, before in zip(all_groups(runner.optimizer), resumed, strict=False):
+                group.update(before)
+        for scheduler in self.schedulers:
+            check(
+                getattr(scheduler, "optimizer", None) in (None, *optimizers.values()),
+                f"This {type(scheduler).__name__} was built for an optimizer that is not the runner's.",
+            )
+        if self._plateaus:
+            self._monitor.bind(runner)
+
+    def _build(self, config: Mapping[str, Any], optimizer: Any) -> Any:
+        arguments = {**config, "optimizer": optimizer}
+        if _SCHEDULERS.lookup(config["type"]) is lr_scheduler.ReduceLROnPlateau and "mode" not in config:
+            rule = infer_rule(self._monitor.name, arguments.pop("rule", None))
+            arguments["mode"] = "max" if rule == "greater" else "min"
+        if "schedulers" in config:
+            arguments["schedulers"] = [self._build(inner, optimizer) for inner in config["schedulers"]]
+        return _SCHEDULERS.build(arguments)
+
+    def tick(self, runner: Any, count: int) -> None:
+        if count % self.interval == 0:
+            for scheduler in self.schedulers:
+                if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+                    scheduler.step()
+
+    def after_train_epoch(self, runner: Any) -> None:
+        super().after_train_epoch(runner)
+        if self._plateaus:
+            self._feed(self._monitor.after_train_epoch(runner))
+
+    def after_evaluate(self, runner: Any, metrics: Mapping[str, Any]) -> None:
+        if self._plateaus:
+            self._feed(self._monitor.after_evaluate(runner, metrics))
+
+    def after_run(self, runner: Any) -> None:
+        if self._plateaus:
+            self._monitor.after_run(runner)
+
+    def _feed(self, score: float | None) -> None:
+        if score is not None:
+            for scheduler in self._plateaus:
+                scheduler.step(score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"schedulers": [(type(one).__name__, one.state_dict()) for one in self.schedulers]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved, own = (
+            [name for name, _ in state["schedulers"]],
+            [type(one).__name__ for one in self.schedulers],
+        )
+        check(
+            saved == own,
+            f"The checkpoint's schedulers are {saved}, not {own}. Use load_checkpoint to start anew.",
+        )
+        for scheduler, (_, scheduler_state) in zip(self.schedulers, state["schedulers"], strict=True):
+            scheduler.load_state_dict(scheduler_state)
+        self._rescale()
+
+    def after_resume(self, runner: Any) -> None:
+        scales = runner.resumed.lr_scales
+        self._lr_scales = {
+            id(group): scale for group, scale in zip(all_groups(runner.optimizer), scales, strict=False)
+        }
+        if runner.resumed.has_state_for(self):
+            self._rescale()
+
+    def _rescale(self) -> None:
+        """Carry an LR chosen on resume into the schedulers, which remember their own base LRs."""
+        waiting = list(self.schedulers) if self._lr_scales else []
+        while waiting:
+            scheduler = waiting.pop()
+            waiting += getattr(scheduler, "_schedulers", [])
+            if hasattr(scheduler, "base_lrs"):
+                groups = scheduler.optimizer.param_groups
+                scheduler.base_lrs = [
+                    base * self._lr_scales[id(group)]
+                    for base, group in zip(scheduler.base_lrs, groups, strict=True)
+                ]
+
+    def teardown(self, runner: Any, status: str) -> None:
+        self._lr_scales = {}

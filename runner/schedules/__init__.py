@@ -1,0 +1,1 @@
+"""LR and momentum schedules: pure curves, the hook that applies one, and previews."""

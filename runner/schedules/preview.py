@@ -1,0 +1,156 @@
+"""Working out a schedule ahead of training, with the hooks that will apply it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+from loggers.events import Plan
+from runner.arguments import check, number, whole_number
+from runner.param_groups import by_name, get_momentum, named_optimizers
+from runner.schedules.timeline import Timeline
+from runner.schedules.updater import ScheduleHook, build_schedule_hook
+
+PLAN_POINTS = 1000
+
+
+class Moment:
+    """As much of a runner as a schedule reads, standing at any iteration."""
+
+    def __init__(self, timeline: Timeline, optimizer: Any) -> None:
+        self.timeline, self.optimizer = timeline, optimizer
+        self.max_iters, self.max_epochs = timeline.total_steps, timeline.total_epochs
+        self.data_loader = range(timeline.steps_per_epoch or 0)
+        self.iter = self.epoch = 0
+
+    def at(self, step: int) -> Moment:
+        """Move to the 1-based `step`."""
+        self.iter, self.epoch = step - 1, self.timeline.epoch_at(step - 1)
+        return self
+
+
+def sample_steps(hooks: Iterable[ScheduleHook], timeline: Timeline, points: int) -> list[int]:
+    """At most about `points` 1-based steps: evenly spread, and on both sides of each corner."""
+    total = timeline.total_steps or 0
+    if total <= points:
+        return list(range(1, total + 1))
+    corners: list[int] = []
+    for hook in hooks:
+        corners.append(hook.warmup_steps)
+        length = timeline.total_epochs if hook.by_epoch else total
+        if hook.curve is not None and length:
+            turns = [math.ceil(turn) for turn in islice(hook.curve.corners(length), points // 8)]
+            if hook.by_epoch:
+                stairs = range(length) if length <= points // 8 else turns
+                turns = [timeline.steps_before(epoch) for epoch in stairs]
+            corners += turns
+    steps = {step for corner in corners for step in (corner, corner + 1) if 1 <= step <= total}
+    spread = max(points - len(steps), 2)
+    return sorted(steps | {1 + index * (total - 1) // (spread - 1) for index in range(spread)})
+
+
+def trace(hook: ScheduleHook, optimizer: Any, steps: Sequence[int]) -> dict[str, list[float]]:
+    """The first group's values at `steps`, by tag."""
+    preview, moment = hook.first_groups(), Moment(hook.timeline, optimizer)
+    curves: dict[str, list[float]] = {}
+    for step in steps:
+        for name, row in by_name(preview.values_at(moment.at(step))).items():
+            curves.setdefault(f"{hook.tag}/{name}" if name else hook.tag, []).append(row[0])
+    return curves
+
+
+def plan_run(runner: Any) -> Plan:
+    timeline = runner.timeline
+    hooks = {hook.tag: hook for hook in runner.hooks if isinstance(hook, ScheduleHook)}
+    warmup_steps = hooks["learning_rate"].warmup_steps if "learning_rate" in hooks else 0
+    if any(one.param_groups[0].get("fix_lr") for one in named_optimizers(runner.optimizer).values()):
+        hooks.pop("learning_rate", None)
+    known = [hook for hook in hooks.values() if hook.is_predictable]
+    steps = sample_steps(known, timeline, PLAN_POINTS) if known else []
+    return Plan(
+        total_steps=timeline.total_steps,
+        steps_per_epoch=timeline.steps_per_epoch,
+        warmup_steps=warmup_steps or None,
+        steps=steps,
+        schedule={tag: row for hook in known for tag, row in trace(hook, runner.optimizer, steps).items()},
+    )
+
+
+@dataclass(frozen=True)
+class SchedulePreview:
+    steps: list[int]
+    """1-based iterations."""
+    epochs: list[int]
+    """The 1-based epoch of each step, if the length of an epoch is known."""
+    values: dict[str, list[float]]
+    """By tag: `learning_rate` and `momentum`, each with `/<optimizer>` for a dict of optimizers."""
+    total_steps: int
+    steps_per_epoch: int | None
+    warmup_steps: int
+    warnings: list[str]
+
+    def curves(self) -> dict[str, tuple[list[int], list[float]]]:
+        return {tag: (self.steps, values) for tag, values in self.values.items()}
+
+
+def preview_schedule(
+    lr_config: Any,
+    momentum_config: Any = None,
+    *,
+    lr: float | Mapping[str, float],
+    momentum: float | Mapping[str, float | None] | None = None,
+    max_epochs: int | None = None,
+    max_iters: int | None = None,
+    iters_per_epoch: int | None = None,
+    points: int | None = 10_000,
+) -> SchedulePreview:
+    """The LR and momentum of each iteration, or of about `points` of them in a longer run.
+
+    `lr` and `momentum` are the optimizer's own values, or dicts of them by the optimizers' names.
+    """
+    timeline = _timeline(max_epochs, max_iters, iters_per_epoch)
+    total = timeline.total_steps or 0
+    optimizer = _stand_in(lr, momentum)
+    lr_hook = build_schedule_hook({"policy": "Fixed"} if lr_config is None else lr_config, "Lr")
+    hooks, warnings = [], []
+    for hook in filter(None, (lr_hook, build_schedule_hook(momentum_config, "Momentum"))):
+        check(isinstance(hook, ScheduleHook), f"{type(hook).__name__} is not an LR or momentum updater.")
+        if isinstance(hook, ScheduleHook):
+            warnings += [f"{hook.tag}: {warning}" for warning in hook.bind(Moment(timeline, optimizer))]
+            hooks.append(hook)
+    steps = sample_steps(hooks, timeline, total if points is None else whole_number("points", points, 2))
+    values = {tag: row for hook in hooks for tag, row in trace(hook, optimizer, steps).items()}
+    if momentum_config is None:
+        for name, one in named_optimizers(optimizer).items():
+            if (constant := get_momentum(one.param_groups[0])) is not None:
+                values[f"momentum/{name}" if name else "momentum"] = [constant] * len(steps)
+                if constant >= 1:
+                    warnings.append(f"momentum: It is {constant:g}; at 1 or above, training diverges.")
+    epochs = [timeline.epoch_at(step - 1) + 1 for step in steps] if iters_per_epoch else []
+    return SchedulePreview(
+        steps, epochs, values, total, timeline.steps_per_epoch, hooks[0].warmup_steps, warnings
+    )
+
+
+def _timeline(max_epochs: int | None, max_iters: int | None, iters_per_epoch: int | None) -> Timeline:
+    check((max_epochs is None) != (max_iters is None), "Give exactly one of max_epochs and max_iters.")
+    if iters_per_epoch is not None:
+        iters_per_epoch = whole_number("iters_per_epoch", iters_per_epoch)
+    if max_epochs is None:
+        return Timeline(whole_number("max_iters", max_iters), iters_per_epoch, by_epoch=False)
+    check(iters_per_epoch, "A run that counts epochs needs iters_per_epoch, the length of its train loader.")
+    return Timeline.of_epochs(whole_number("max_epochs", max_epochs), [(1, iters_per_epoch)])
+
+
+def _stand_in(lr: Any, momentum: Any) -> Any:
+    if isinstance(lr, Mapping):
+        momenta = momentum if isinstance(momentum, Mapping) else dict.fromkeys(lr, momentum)
+        return {name: _stand_in(value, momenta.get(name)) for name, value in lr.items()}
+    group = {"lr": number("lr", lr, 0)}
+    if momentum is not None:
+        group["momentum"] = number("momentum", momentum, 0)
+    return SimpleNamespace(param_groups=[group])

@@ -1,0 +1,196 @@
+"""The hook that writes a curve into an optimizer. LR and momentum differ only in their subclasses."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from loggers.errors import ArgumentError
+from loggers.hooks.hook import Hook
+from runner.arguments import argument_names, check, counts_epochs, mapping, one_of, reject_unknown
+from runner.param_groups import Group, by_name, named_optimizers, per_group
+from runner.registry import HOOKS
+from runner.schedules.curves import Curve, Warmup
+from runner.schedules.timeline import Timeline
+
+
+class ScheduleHook(Hook):
+    tag: ClassVar[str]
+    """The name under which the value is logged."""
+    formulas: ClassVar[tuple[str, ...]]
+    """The methods that a subclass overrides to compute values in its own way."""
+
+    def __init__(
+        self,
+        by_epoch: bool | None,
+        warmup: str | None,
+        warmup_iters: int,
+        warmup_ratio: float,
+        warmup_by_epoch: bool,
+        unknown: Mapping[str, Any],
+    ) -> None:
+        reject_unknown(type(self).__name__, unknown, argument_names(type(self)))
+        for name, flag in (("by_epoch", by_epoch), ("warmup_by_epoch", warmup_by_epoch)):
+            check(flag in (None, True, False), f"{name} must be True or False, not {flag!r}.")
+        self._by_epoch_given = by_epoch
+        self.by_epoch = by_epoch is None or by_epoch
+        self._warmup = None if warmup is None else Warmup(warmup, warmup_iters, warmup_ratio)
+        self.warmup = None if self._warmup is None else self._warmup.kind
+        self.warmup_iters = warmup_iters if self._warmup is None else self._warmup.steps
+        self.warmup_epochs = self.warmup_iters if warmup_by_epoch else None
+        self.warmup_ratio = warmup_ratio
+        self.warmup_by_epoch = warmup_by_epoch
+        self.curve: Curve | None = None
+        self.timeline = Timeline()
+        self.bases: Any = []
+        self.regular: Any = []
+        self._saved_description: str | None = None
+
+    def initial_value(self, group: Group) -> float:
+        raise NotImplementedError
+
+    def write(self, group: Group, value: float) -> None:
+        raise NotImplementedError
+
+    def regular_values(self, runner: Any) -> Any:
+        raise NotImplementedError
+
+    def warmup_values(self, step: int) -> Any:
+        raise NotImplementedError
+
+    def bind(self, runner: Any) -> list[str]:
+        """Fit the schedule to a run, and return warnings about it. An impossible one raises."""
+        self.timeline = timeline = runner.timeline
+        self.by_epoch = counts_epochs(self, self._by_epoch_given, timeline.by_epoch)
+        self.read_bases(runner)
+        warnings = []
+        if self.warmup is not None:
+            if self.warmup_epochs is not None:
+                self.warmup_iters = self.epochs_in_iters(self.warmup_epochs, "warmup_by_epoch")
+            self._warmup = Warmup(self.warmup, self.warmup_iters, self.warmup_ratio)
+            if timeline.total_steps is not None and self.warmup_iters >= timeline.total_steps:
+                warnings.append(
+                    f"The warm-up lasts {self.warmup_iters} iterations, so it outlasts the run's {timeline.total_steps}."
+                )
+        self.fit_curve(runner)
+        total = timeline.total_epochs if self.by_epoch else timeline.total_steps
+        if self.curve is not None and total:
+            unit = "epochs" if self.by_epoch else "iterations"
+            warnings += [f"{warning} It counts {unit}." for warning in self.curve.review(total)]
+        elif self.curve is not None and total is None and self.curve.needs_total and runner.max_epochs:
+            raise ArgumentError(
+                f"{type(self).__name__} needs the number of iterations, but a train loader has no length. "
+                "Give its dataset a __len__, or use IterBasedRunner."
+            )
+        return warnings
+
+    def read_bases(self, runner: Any) -> None:
+        self.bases = per_group(runner.optimizer, self.initial_value)
+
+    def fit_curve(self, runner: Any) -> None:
+        """For curves whose shape depends on the run."""
+
+    def epochs_in_iters(self, epochs: int, argument: str) -> int:
+        check(
+            self.timeline.steps_per_epoch,
+            f"{argument} needs the number of iterations in an epoch, which is unknown.",
+        )
+        return epochs * (self.timeline.steps_per_epoch or 0)
+
+    def progress(self, runner: Any) -> tuple[int, int]:
+        """(step, total) in the schedule's unit."""
+        return (runner.epoch, runner.max_epochs) if self.by_epoch else (runner.iter, runner.max_iters)
+
+    def on_curve(self, runner: Any, base: float) -> float:
+        if self.curve is None:
+            raise NotImplementedError(
+                f"{type(self).__name__} must set self.curve or override {self.formulas[0]}."
+            )
+        return self.curve(base, *self.progress(runner))
+
+    def warmup_factor(self, step: int) -> float:
+        return 1.0 if self._warmup is None else self._warmup(step)
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.warmup_iters if self.warmup else 0
+
+    @cached_property
+    def is_predictable(self) -> bool:
+        """Whether values can be worked out ahead. A subclass's own formula may depend on anything."""
+        methods = (*self.formulas, "before_train_iter", "before_train_epoch")
+        modules = {getattr(type(self), method).__module__ for method in methods}
+        return self.curve is not None and all(module.startswith("runner.") for module in modules)
+
+    def values_at(self, runner: Any, refresh: bool = True) -> Any:
+        """Each group's value for the runner's iteration. Training and previews both come through here."""
+        if refresh:
+            self.regular = self.regular_values(runner)
+        return self.warmup_values(runner.iter) if runner.iter < self.warmup_steps else self.regular
+
+    def first_groups(self) -> Self:
+        """A copy that knows only each optimizer's first group."""
+        clone = copy.copy(self)
+        bases = self.bases
+        clone.bases = {name: row[:1] for name, row in bases.items()} if isinstance(bases, dict) else bases[:1]
+        return clone
+
+    def apply(self, runner: Any, values: Any) -> None:
+        rows = by_name(values)
+        for name, optimizer in named_optimizers(runner.optimizer).items():
+            for group, value in zip(optimizer.param_groups, rows[name], strict=False):
+                self.write(group, value)
+
+    def before_run(self, runner: Any) -> None:
+        for warning in self.bind(runner):
+            runner.logger.warning("%s: %s", type(self).__name__, warning)
+        runner.logger.info("%s", self.describe())
+
+    def before_train_epoch(self, runner: Any) -> None:
+        if self.by_epoch:
+            self.regular = self.regular_values(runner)
+            self.apply(runner, self.regular)
+
+    def before_train_iter(self, runner: Any) -> None:
+        if not self.by_epoch or (self.warmup and runner.iter <= self.warmup_iters):
+            self.apply(runner, self.values_at(runner, refresh=not self.by_epoch))
+
+    def describe(self) -> str:
+        text = (
+            f"{self.tag}: {self.curve or type(self).__name__} by {'epoch' if self.by_epoch else 'iteration'}"
+        )
+        if self.warmup:
+            text += f", {self.warmup} warm-up from ratio {self.warmup_ratio:g} over {self.warmup_iters} iterations"
+        return text
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"description": self.describe()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._saved_description = state["description"]
+
+    def after_resume(self, runner: Any) -> None:
+        self.read_bases(runner)
+        if self._saved_description not in (None, self.describe()):
+            runner.logger.warning(
+                "The schedule changed since the checkpoint, and the new one is used. It was %s. It is %s.",
+                self._saved_description,
+                self.describe(),
+            )
+
+
+def build_schedule_hook(config: Any, kind: str) -> Hook | None:
+    """The hook for an `lr_config` (`kind` "Lr") or a `momentum_config` ("Momentum")."""
+    if config is None or isinstance(config, Hook):
+        return config
+    name = f"{kind.lower()}_config"
+    arguments = mapping(name, config)
+    if "policy" in arguments or "type" not in arguments:
+        check("policy" in arguments, f"{name} needs a 'policy', such as policy='CosineAnnealing'.")
+        suffix = f"{kind}UpdaterHook"
+        policies = [key.removesuffix(suffix) for key in HOOKS if key.endswith(suffix) and key != suffix]
+        arguments["type"] = one_of(f"{name} policy", arguments.pop("policy"), policies) + suffix
+    hook: Hook = HOOKS.build(arguments)
+    return hook
