@@ -21,9 +21,13 @@ from loggers.store.writer import AttemptWriter
 class StoreBackend(Backend, kw_only=True):
     store: str | None = None
     """A folder or an fsspec URL; `HOOKLINE_STORE` or ./hookline-store if not given."""
+    run_name: str | None = None
+    """The run's name in the store, if not its own."""
+    tags: dict[str, str] = {}
     checkpoints: CheckpointPolicy = "last"
 
     holds: ClassVar[tuple[type[Event], ...]] = (Text, Image, Histogram, Artifact, Checkpoint)
+    portable: ClassVar[frozenset[str]] = frozenset({"run_name", "tags"})
     environment: ClassVar[Mapping[str, str]] = {"store": STORE_VARIABLE}
     verbatim: ClassVar[bool] = True
 
@@ -43,9 +47,9 @@ class StoreBackend(Backend, kw_only=True):
             run=context.run_id,
             key=key,
             number=context.attempt,
-            name=context.name,
+            name=self.run_name or context.name,
             started=_attempt_started(context),
-            tags=dict(context.tags),
+            tags={**context.tags, **self.tags},
         )
         try:
             self._writer = AttemptWriter(Store(self.store, create=True)._files, attempt)

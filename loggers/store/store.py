@@ -10,7 +10,7 @@ from typing import BinaryIO
 import msgspec
 
 from loggers import notices
-from loggers.errors import FormatError, RunNotFoundError, suggest
+from loggers.errors import FormatError, HooklineError, RunNotFoundError, suggest
 from loggers.secrets import redact_text
 from loggers.store import layout
 from loggers.store.catalog import Catalog
@@ -67,6 +67,8 @@ class Store:
                 ) from None
             self._files.write(layout.MARKER, layout.encode(layout.Marker(layout.FORMAT_VERSION)))
             return
+        except Exception as error:  # each fsspec driver has its own classes
+            raise HooklineError(f"cannot reach the store {self}: {notices.describe(error)}") from error
         version = layout.decode(data, layout.Marker, f"{self}/{layout.MARKER}").format
         if version > layout.FORMAT_VERSION:
             raise FormatError(

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from loggers.digest import digest_path, size_of
-from loggers.errors import FormatError
+from loggers.errors import FormatError, RejectedError
 from loggers.events import Artifact, Checkpoint, Config, Event, Image, Plan, Resume, Scalars, Status
 from loggers.journal import codec
 from loggers.store import layout
@@ -20,6 +20,7 @@ from loggers.store.mirror import segment_numbers
 
 SEGMENT_BYTES = 128 << 10
 """A bucket cannot append, so the newest segment is rewritten until it has this size."""
+_CHECKPOINT_FACTS = {"epoch", "tags", "metrics"}
 
 
 class AttemptWriter:
@@ -99,7 +100,15 @@ def _describe(attempt: Attempt, event: Checkpoint | Artifact) -> Snapshot:
     if isinstance(event, Checkpoint):
         snapshot.epoch, snapshot.tags, snapshot.metrics = event.epoch, event.tags, event.metrics
     else:
-        snapshot.kind, snapshot.metadata = event.kind, event.metadata
+        snapshot.kind, snapshot.metadata = event.kind, dict(event.metadata)
+        if event.kind == "checkpoint":  # one that was sent to this destination alone
+            facts = {name: snapshot.metadata.pop(name) for name in _CHECKPOINT_FACTS & event.metadata.keys()}
+            try:
+                return msgspec.convert(msgspec.to_builtins(snapshot) | facts, Snapshot, strict=False)
+            except msgspec.ValidationError as error:
+                raise RejectedError(
+                    f"the checkpoint {event.name!r} is described wrongly ({error})"
+                ) from error
     return snapshot
 
 
