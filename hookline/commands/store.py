@@ -55,6 +55,7 @@ def verify(store: StoreOption = None) -> None:
     from rich.filesize import decimal
     from rich.progress import Progress
 
+    from hookline.terminal import printable
     from loggers.store import Store
     from loggers.store.verify import verify as verify_store
 
@@ -63,7 +64,7 @@ def verify(store: StoreOption = None) -> None:
         task = bar.add_task("Reading", total=None)
         verdict = verify_store(opened, lambda done, total: bar.update(task, completed=done, total=total))
     for problem in verdict.problems:
-        typer.echo(_printable(problem))
+        typer.echo(printable(problem))
     typer.echo(
         f"Checked {_count(verdict.runs, 'run')}, {_count(verdict.snapshots, 'snapshot')} and "
         f"{_count(verdict.blobs, 'blob')} ({decimal(verdict.size)}): "
@@ -104,16 +105,10 @@ def gc(
     )
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Plain columns that are never cut or wrapped, so that ids can be copied and grepped."""
-    cells = [[_printable("" if cell is None else str(cell)) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+def _print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from hookline.terminal import print_table
 
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    print_table(headers, (["" if cell is None else str(cell) for cell in row] for row in rows))
 
 
 def _count(number: int, noun: str) -> str:

@@ -1,0 +1,39 @@
+"""`hookline pull`"""
+
+from typing import Annotated
+
+import typer
+
+from hookline.commands.store import StoreOption
+
+
+def pull(
+    run: Annotated[
+        str,
+        typer.Argument(help="A run's folder or work dir, its id or name in the store, or store://RUN:best."),
+    ],
+    out: Annotated[
+        str, typer.Option("--out", "-o", metavar="FILE", help="The name to write, or a folder/ to put it in.")
+    ] = ".",
+    source: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="NAME", help="store, mlflow or wandb. Default: the first that the run has."
+        ),
+    ] = None,
+    tag: Annotated[str | None, typer.Option(help="last (the default) or best.")] = None,
+    step: Annotated[int | None, typer.Option(help="The checkpoint of this step.")] = None,
+    store: StoreOption = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Contact the hosts that someone else's run folder names.")
+    ] = False,
+) -> None:
+    """Fetch a run's checkpoint and check it against its SHA-256."""
+    from loggers.errors import ArgumentError
+    from loggers.pull import pull_checkpoint
+
+    if tag is not None and step is not None:
+        raise ArgumentError("give --tag or --step, not both")
+    which = tag if step is None else step
+    pulled = pull_checkpoint(run, out, which=which, source=source, store=store, trust=trust)
+    typer.echo(f"Wrote {pulled.path} (step {pulled.step}, from {pulled.source}, SHA-256 {pulled.sha256})")

@@ -1,0 +1,151 @@
+"""Works out where a run's checkpoint is, and downloads it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from loggers import notices
+from loggers.backends.mlflow import MlflowBackend
+from loggers.backends.store import StoreBackend
+from loggers.backends.wandb import WandbBackend
+from loggers.courier.cursor import read_cursor
+from loggers.courier.destinations import recorded_destinations, restore
+from loggers.errors import ArgumentError, HooklineError, RunNotFoundError, suggest
+from loggers.journal.folder import RunFolder, find_runs
+from loggers.journal.reader import newest_run, read_starts
+from loggers.pull.mlflow import find_in_mlflow
+from loggers.pull.remote import RemoteCheckpoint
+from loggers.pull.wandb import find_in_wandb
+from loggers.store.download import (
+    CheckpointNotFoundError,
+    Which,
+    copy_snapshot,
+    download,
+    file_name,
+    find_checkpoint,
+    parse_which,
+)
+from loggers.store.references import is_reference, parse_reference
+from loggers.store.store import Store, StoreNotFoundError
+
+StrPath = str | os.PathLike[str]
+_SOURCES = ("store", "mlflow", "wandb")
+
+
+@dataclass(frozen=True)
+class PulledCheckpoint:
+    path: Path
+    step: int
+    size: int
+    sha256: str
+    source: str
+
+
+def pull_checkpoint(
+    run: StrPath,
+    out: StrPath = ".",
+    *,
+    which: str | int | None = None,
+    source: str | None = None,
+    store: StrPath | None = None,
+    trust: bool = False,
+    progress: bool = True,
+) -> PulledCheckpoint:
+    """Download a checkpoint and check its SHA-256. After a failure, `out` is as it was.
+
+    Args:
+        run: a run's folder, a work dir (its newest run), a run's id or name in the store, or a reference.
+        out: the file or folder to write. With a trailing slash, the folder to put it in.
+        which: "last" (the default), "best" or a step.
+        source: "store", "mlflow", "wandb" or a destination's name; by default the first that has it.
+        store: the store to read, in place of the run's own or the default one.
+        trust: contact the hosts that a run folder from someone else names.
+    """
+    run = os.fspath(run)
+    is_local = not is_reference(run) and os.path.isdir(run) and bool(find_runs(run))
+    if is_reference(run):
+        run, named_which, named_store = parse_reference(run)
+        if None not in (which, named_which):
+            raise ArgumentError(
+                f"the reference already names the checkpoint {named_which!r}; drop one of the two"
+            )
+        which, store = which if named_which is None else named_which, named_store or store
+    wanted = parse_which("last" if which is None else which)
+    try:
+        if is_local:
+            source, remote = _find_for_folder(newest_run(run), wanted, source, store, trust)
+        else:
+            source, remote = "store", _find_without_folder(run, wanted, source, store)
+        path = _destination(os.fspath(out), remote)
+        download(remote.fetch, path, remote.sha256, remote.size, progress)
+    except HooklineError:
+        raise
+    except Exception as error:  # each SDK has its own classes
+        raise HooklineError(f"cannot pull the checkpoint of {run}: {notices.describe(error)}") from error
+    return PulledCheckpoint(path, remote.step, remote.size, remote.sha256, source)
+
+
+def _destination(out: str, remote: RemoteCheckpoint) -> Path:
+    # A folder is not tucked inside `out`: an older checkpoint that `out` holds would be loaded in its place.
+    is_place = os.path.basename(out) in ("", ".", "..") or (os.path.isdir(out) and not remote.is_folder)
+    return Path(out, file_name(remote.name)) if is_place else Path(out)
+
+
+def _find_without_folder(run: str, which: Which, source: str | None, url: StrPath | None) -> RemoteCheckpoint:
+    if source not in (None, "store"):
+        raise RunNotFoundError(
+            f"{run} is not a folder that holds a run. Without the folder, only the store can be pulled from, "
+            f"not {source}."
+        )
+    try:
+        store = Store(url)
+    except StoreNotFoundError as error:
+        raise RunNotFoundError(f"{run} is not a folder that holds a run, and {error}") from None
+    return _in_store(store, store.run(run).id, which)
+
+
+def _find_for_folder(
+    folder: RunFolder, which: Which, source: str | None, url: StrPath | None, trust: bool
+) -> tuple[str, RemoteCheckpoint]:
+    run_id = read_starts(folder)[-1].run
+    kinds = {name: destination.backend for name, (destination, _) in recorded_destinations(folder).items()}
+    names = [
+        name for kind in _SOURCES for name in kinds if kinds[name] == kind and source in (None, kind, name)
+    ]
+    if source not in (None, *_SOURCES, *names):
+        raise ArgumentError(f"cannot pull from {source!r}. {suggest(source or '', _SOURCES)}")
+    if url is not None and source not in (None, "store"):
+        raise ArgumentError(f"a store is named, but the source is {source!r}; drop one of the two")
+    if url is not None or (not names and source in (None, "store")):
+        return "store", _in_store(Store(url), run_id, which)
+    misses = []
+    for name in names:
+        try:
+            return name, _in_destination(folder, name, run_id, which, trust)
+        except (CheckpointNotFoundError, StoreNotFoundError) as error:
+            misses.append(str(error))
+    raise CheckpointNotFoundError(
+        "\n".join(misses)
+        or f"the run was never sent to {source}. Send it with: hookline sync {folder.path} --to {source}"
+    )
+
+
+def _in_destination(folder: RunFolder, name: str, run_id: str, which: Which, trust: bool) -> RemoteCheckpoint:
+    backend, state = restore(folder, name, None, trust), read_cursor(folder, name).state
+    if isinstance(backend, MlflowBackend):
+        return find_in_mlflow(backend, state, which)
+    if isinstance(backend, WandbBackend):
+        return find_in_wandb(backend, state, folder, which)
+    return _in_store(Store(cast(StoreBackend, backend).store), run_id, which)
+
+
+def _in_store(store: Store, run_id: str, which: Which) -> RemoteCheckpoint:
+    found = find_checkpoint(store, run_id, which)
+    fetch = functools.partial(copy_snapshot, store, found)
+    return RemoteCheckpoint(
+        found.name, found.step, found.size, found.sha256, found.members is not None, fetch
+    )

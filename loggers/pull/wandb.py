@@ -1,0 +1,133 @@
+"""A checkpoint among a W&B run's artifacts: on the server, or in the files of a run that is still offline."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import shutil
+import struct
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loggers.backends.wandb import WandbBackend
+from loggers.errors import FormatError, require
+from loggers.journal.folder import RunFolder
+from loggers.pull.remote import RemoteCheckpoint, alias_of, not_among
+from loggers.store import layout
+from loggers.store.download import CheckpointNotFoundError, Which, describe_which, relative_path
+
+_BLOCK_BYTES = 32768
+_FRAGMENT = struct.Struct("<IHB")  # checksum, length, kind
+_WHOLE, _LAST = 1, 4
+
+
+class _Metadata(msgspec.Struct):
+    step: int
+    size: int
+    sha256: layout.Sha256
+
+
+def find_in_wandb(
+    backend: WandbBackend, state: Mapping[str, Any], folder: RunFolder, which: Which
+) -> RemoteCheckpoint:
+    require("wandb", "pulling from W&B")
+    if not (run_id := state.get("id")):
+        raise CheckpointNotFoundError("the run has not reached W&B yet. Send it with `hookline sync`.")
+    root = Path(backend.init_kwargs.get("dir") or folder.work_dir, "wandb")
+    files = sorted(path for path in root.glob("offline-run-*/*.wandb") if path.stem == f"run-{run_id}")
+    unsynced = [path for path in files if not path.with_suffix(".wandb.synced").exists()]
+    if unsynced and not state.get("online"):
+        return _find_offline(unsynced, run_id, which)
+    return _find_online(backend, state, which)
+
+
+def _find_online(backend: WandbBackend, state: Mapping[str, Any], which: Which) -> RemoteCheckpoint:
+    import wandb
+
+    base_url = (backend.init_kwargs.get("settings") or {}).get("base_url")
+    api = wandb.Api({"base_url": base_url} if base_url else None)
+    entity = backend.entity or state.get("entity") or api.default_entity
+    project = backend.project or state.get("project") or "uncategorized"
+    name = f"{entity}/{project}/checkpoint-{state['id']}"
+    try:
+        artifact = api.artifact(f"{name}:{alias_of(which)}", type="model")
+    except wandb.errors.CommError as error:
+        if "not found" not in str(error):
+            raise
+        raise CheckpointNotFoundError(f"W&B's {name} has no {describe_which(which)}.") from error
+
+    def fetch_into(scratch: Path) -> None:
+        # In one stream: parallel parts would wait in memory. The cache would hold a second copy.
+        artifact.download(str(scratch), skip_cache=True, multipart=False)
+
+    return _describe(artifact.metadata, list(artifact.manifest.entries), fetch_into)
+
+
+def _find_offline(files: list[Path], run_id: str, which: Which) -> RemoteCheckpoint:
+    held = {
+        alias: record.artifact
+        for path in files
+        for record in _records(path)
+        if record.HasField("artifact") and record.artifact.name == f"checkpoint-{run_id}"
+        for alias in record.artifact.aliases
+    }
+    if alias_of(which) not in held:
+        raise not_among(held, which, f"the offline W&B run {run_id}")
+    artifact = held[alias_of(which)]
+
+    def fetch_into(scratch: Path) -> None:
+        from wandb.sdk.artifacts.staging import get_staging_dir
+
+        for entry in artifact.manifest.contents:
+            # By name in our own staging folder: the run's files may be a stranger's, and could name any path.
+            staged, target = Path(get_staging_dir(), os.path.basename(entry.local_path)), scratch / entry.path
+            if not staged.is_file():
+                raise CheckpointNotFoundError(
+                    f"W&B's offline copy of {entry.path!r} is not on this machine ({staged}). "
+                    "Run `wandb sync` where the run was made, and pull again."
+                )
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(staged, target)
+
+    paths = [entry.path for entry in artifact.manifest.contents]
+    return _describe(json.loads(artifact.metadata), paths, fetch_into)
+
+
+def _describe(
+    metadata: object, paths: Collection[str], fetch_into: Callable[[Path], None]
+) -> RemoteCheckpoint:
+    facts = layout.decode(msgspec.json.encode(metadata), _Metadata, "the W&B artifact's metadata")
+    names = {relative_path(path).parts[0] for path in paths}
+    if len(names) != 1:
+        raise FormatError(f"the W&B artifact should hold one file or folder, and holds {sorted(names)}")
+    (name,) = names
+
+    def fetch(draft: Path) -> None:
+        fetch_into(scratch := draft.with_name("wandb"))
+        os.replace(scratch / name, draft)
+
+    return RemoteCheckpoint(name, facts.step, facts.size, facts.sha256, name not in paths, fetch)
+
+
+def _records(path: Path) -> Iterator[Any]:
+    """A .wandb file is a LevelDB log of protobuf records. The SDK has no reader for it in Python."""
+    messages = importlib.import_module("wandb.proto.wandb_internal_pb2")  # filled in at run time
+    record = b""
+    with path.open("rb") as file:
+        at = _FRAGMENT.size  # past the file's own header
+        while block := file.read(_BLOCK_BYTES):
+            while at + _FRAGMENT.size <= len(block):
+                checksum, length, kind = _FRAGMENT.unpack_from(block, at)
+                at += _FRAGMENT.size + length
+                if zlib.crc32(block[at - length - 1 : at]) != checksum:
+                    return  # where a killed run's file breaks off
+                record += block[at - length : at]
+                if kind in (_WHOLE, _LAST):
+                    yield messages.Record.FromString(record)
+                    record = b""
+            at = 0
