@@ -109,7 +109,8 @@ class WandbBackend(Backend, kw_only=True):
     def open(self, context: Context) -> None:
         import wandb
 
-        self._wandb, self._context, self._state = wandb, context, context.state
+        self._wandb: Any = wandb
+        self._context, self._state = context, context.state
         self._probed_at, self._upload_failures = time.monotonic(), 0
         if abandoned := vars(self).pop("_run", None):
             abandoned.finish(exit_code=1)

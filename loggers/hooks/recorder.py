@@ -170,7 +170,8 @@ class Recorder:
 
     def _take_step(self) -> None:
         """Queue what the step has logged so far. A later call queues the rest as a second row of that step."""
-        buffer, values = self._runner.log_buffer, {}
+        buffer = self._runner.log_buffer
+        values: dict[str, Any] = {}
         if self._runner.mode == "val":
             return
         if buffer.output and not buffer.ready:

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-stack lint bench chaos constraints
+
+demo: .venv/.demo
+	$(BIN)/hookline demo
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+test-stack: .venv/.dev
+	stack/install
+	stack/test
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev .peers/.installed
+	$(BIN)/python -m benchmarks
+
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos --rounds 100
+
+# Pins what .venv holds. torch's local suffix (+cpu) is dropped so that the pin fits every build.
+constraints:
+	$(BIN)/pip list --format=freeze --exclude hookline --exclude pip --exclude uv | sed 's/+.*//' > constraints.txt
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
+
+# The peers need versions of their own, so they get an environment of their own.
+.peers/.installed: benchmarks/peers.txt
+	test -x .peers/bin/python || $(PYTHON) -m venv .peers
+	.peers/bin/pip install --quiet --requirement benchmarks/peers.txt
+	touch $@

@@ -1,0 +1,47 @@
+"""A plain training loop for fault tests. It takes its settings as JSON, and orders on standard input.
+
+It prints `<step>` after each `log` has returned. A point's value is `100 * step + attempt`.
+"""
+
+import json
+import os
+import select
+import sys
+from pathlib import Path
+
+from loggers import Run
+from loggers.backends.registry import backend_class, configure
+
+
+def train(work_dir, backends, resume=None, pause_at=None, save_every=10, workers=0, seconds=0.0, **options):
+    configured = [configure(backend_class(name), settings) for name, settings in backends.items()]
+    with Run(work_dir, configured, resume=resume, config={"lr": 0.1}, **options) as run:
+        attempt, step = run.state_dict()["attempt"], run.step
+        if workers:
+            import torch
+
+            batches = iter(torch.utils.data.DataLoader(range(100), num_workers=workers))
+            next(batches)
+        while (order := next_order(wait=step == pause_at, seconds=seconds)) != "finish":
+            if order == "raise":
+                raise RuntimeError("the step failed")
+            if order.isdigit():
+                pause_at = int(order)
+            step += 1
+            run.log({"loss": 100.0 * step + attempt, "learning_rate": 1 / step}, step)
+            if step % save_every == 0:
+                checkpoint = Path(work_dir) / "last.json"
+                checkpoint.write_text(json.dumps(run.state_dict()))
+                run.log_checkpoint(checkpoint, step)
+            os.write(1, b"%d\n" % step)
+    os.write(1, b"returned\n")
+
+
+def next_order(wait, seconds):
+    if select.select([0], [], [], None if wait else seconds)[0]:
+        return os.read(0, 16).decode().strip() or "finish"
+    return ""
+
+
+if __name__ == "__main__":
+    train(**json.loads(sys.argv[1]))
