@@ -97,6 +97,8 @@ class Subject:
         actual, planned = dict(_by_group(panel, present)), dict(_by_group(panel, self._plans(panel)))
         if len(actual) == 1 and "" in actual and "" not in planned and planned:
             actual = {next(iter(planned)): actual[""]}  # the groups have yet to part
+        elif len(planned) == 1 and "" in planned and actual:
+            planned = {next(iter(actual)): planned[""]}
         nothing = (np.empty(0), np.empty(0))
         return [
             self._curve(group, actual.get(group, nothing), detail, plan=planned.get(group))

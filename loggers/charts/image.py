@@ -61,7 +61,7 @@ def _draw_plot(axes: Axes, plot: Plot, first: bool, last: bool) -> None:
     axes.grid(color=_GRID, linewidth=0.8)
     axes.tick_params(length=0, which="both")
     axes.margins(x=0.005, y=0.08)
-    for stroke in plot.strokes:
+    for number, stroke in enumerate(plot.strokes):
         _draw_curve(axes, stroke)
         edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "color": stroke.colour}
         for x in stroke.marks.warmup if first else ():
@@ -69,7 +69,7 @@ def _draw_plot(axes: Axes, plot: Plot, first: bool, last: bool) -> None:
         for x in stroke.marks.resumes:
             axes.axvline(x, color=stroke.colour, **_RESUME)
         if last and (saved := stroke.marks.checkpoints):
-            axes.plot(saved, [0.025] * len(saved), **edge, **_CHECKPOINT)
+            axes.plot(saved, [0.025 + 0.045 * (number % 4)] * len(saved), **edge, **_CHECKPOINT)
         if lost := stroke.curve.not_finite:
             axes.plot(lost, [0.95] * len(lost), **edge, **_NOT_FINITE)
     if plot.log and any(value > 0 for stroke in plot.strokes for value in stroke.curve.line.y):

@@ -36,8 +36,8 @@ def moving_mean(y: Floats, reach: int, at: Indices) -> Floats:
     """At each of `at`, the mean of the finite values within `reach` points. Centred, so it does not lag."""
     finite = np.isfinite(y)
     numbers = np.append(np.where(finite, y, 0.0), 0.0)
-    # The window narrows at the ends: a lopsided one would flatten the first, steep fall of a loss.
-    reaches = np.minimum(reach, np.minimum(at, len(y) - 1 - at) + reach // 8)
+    # The window narrows at the start: a lopsided one would flatten the first, steep fall of a loss.
+    reaches = np.minimum(reach, at + reach // 8)
     windows = np.column_stack([np.maximum(at - reaches, 0), np.minimum(at + reaches + 1, len(y))]).ravel()
     # Each window is summed anew: with running sums, one spike of 1e30 would erase all that follows.
     with np.errstate(over="ignore", invalid="ignore"):

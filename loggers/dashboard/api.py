@@ -15,6 +15,7 @@ from starlette.routing import Route
 
 from loggers import notices
 from loggers.charts.curves import Detail
+from loggers.dashboard.background import Background
 from loggers.dashboard.comparison import Comparison
 from loggers.dashboard.downloads import list_downloads
 from loggers.dashboard.library import Library
@@ -26,19 +27,23 @@ from loggers.journal.codec import spell_non_finite
 from loggers.record import RunRecord
 
 MAX_CHOSEN_RUNS = 50
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 0.2
 
 
 class Api:
     def __init__(self, library: Library) -> None:
         self._library = library
+        self._background = Background(library.index_all)
+        self._background.start()
 
     def routes(self) -> list[Route]:
         names = ("runs", "view", "curves", "csv", "config", "media", "item", "snapshots", "download")
-        return [Route(f"/api/{name}", getattr(self, name)) for name in names]
+        return [Route(f"/api/{name}", self._background.paused()(getattr(self, name))) for name in names]
 
     def runs(self, request: Request) -> Response:
         table = run_table(self._library, request.query_params.getlist("column"), _PATIENCE_SECONDS)
+        if not all(run["indexed"] for run in table["runs"]):
+            self._background.start()
         return _json(table | {"maxChosen": MAX_CHOSEN_RUNS})
 
     def view(self, request: Request) -> Response:

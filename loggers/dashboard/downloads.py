@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from loggers.charts.panels import headline_tags
 from loggers.dashboard.library import Library
 from loggers.errors import FormatError, RunNotFoundError
 from loggers.events import Artifact, Checkpoint
@@ -42,7 +43,8 @@ class Download:
         return f"{self.kind}/{self.step}/{self.name}"
 
     def describe(self) -> dict[str, Any]:
-        return vars(self) | {"key": self.key, "places": list(self.places)}
+        metrics = {tag: self.metrics[tag] for tag in headline_tags(self.metrics)[::-1] or self.metrics}
+        return vars(self) | {"key": self.key, "places": list(self.places), "metrics": metrics}
 
     def open(self) -> tuple[str, Iterator[bytes]]:
         """A name to save it under, and its bytes. A folder becomes a zip."""
@@ -93,7 +95,8 @@ def _artifacts(folder: RunFolder, artifacts: list[Artifact]) -> Iterator[Downloa
         if path := _existing(folder.path, artifact.file):
             download.size = path.stat().st_size if path.is_file() else None
             download.places["work dir"] = functools.partial(_content, path)
-        yield download
+        if path or artifact.to is None:  # one that was meant for a tracker is freed once it is there
+            yield download
 
 
 def _existing(root: Path, relative: str) -> Path | None:

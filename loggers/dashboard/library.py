@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from loggers import notices
 from loggers.courier.backlog import backlog
 from loggers.dashboard.cache import Cache, cache_home
 from loggers.dashboard.index import Index
-from loggers.dashboard.sources import Source
+from loggers.dashboard.sources import Listing, Source
 from loggers.dashboard.summary import Summary
 from loggers.errors import HooklineError, RunNotFoundError
 from loggers.journal.folder import RunFolder
@@ -22,6 +23,8 @@ from loggers.record import RunRecord
 from loggers.store import Store, StoredRun
 
 _SETTLED_SECONDS = 30
+_SLICE_SECONDS = 0.02
+_UNREADABLE = (HooklineError, OSError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,10 @@ class Library:
         problems = [listing.problem for _, listing in listings if listing.problem]
         deadline = time.monotonic() + patience
         entries: dict[str, Entry] = {}
-        local = [(source, folder) for source, listing in listings for folder in listing.folders]
-        # Ids begin with the date, so this reads the newest runs first.
-        for source, folder in sorted(local, key=lambda found: found[1].path.name, reverse=True):
+        for source, folder in _newest_first(listings):
             try:
                 entry = Entry(self._index.summary(folder, deadline), _where(source, folder), folder)
-            except (HooklineError, OSError, OverflowError) as error:
+            except _UNREADABLE as error:
                 if folder.path.exists():
                     problems.append(f"Cannot read the run {folder.path}: {notices.describe(error)}")
                 continue
@@ -67,6 +68,15 @@ class Library:
             entries[run.id] = replace(known, store=known.store or store)
         self._entries = entries
         return sorted(entries.values(), key=lambda entry: -entry.summary.started), problems
+
+    def index_all(self) -> Iterator[None]:
+        """Reads every run in the work dirs, and yields after each moment's work."""
+        listings = [(source, source.listing()) for source in self.sources if source.folder]
+        for _, folder in _newest_first(listings):
+            with contextlib.suppress(*_UNREADABLE):  # `refresh` meets the same error, and reports it
+                yield
+                while not self._index.summary(folder, time.monotonic() + _SLICE_SECONDS).indexed:
+                    yield
 
     def entry(self, run_id: str) -> Entry:
         if run_id not in self._entries:
@@ -120,6 +130,11 @@ class Library:
         if mirror is None or not mirror.path.exists():
             return summary
         return msgspec.structs.replace(summary, best=self._index.summary(mirror, deadline).best)
+
+
+def _newest_first(listings: Sequence[tuple[Source, Listing]]) -> list[tuple[Source, RunFolder]]:
+    found = [(source, folder) for source, listing in listings for folder in listing.folders]
+    return sorted(found, key=lambda pair: pair[1].path.name, reverse=True)  # ids begin with the date
 
 
 def _where(source: Source, folder: RunFolder) -> str:

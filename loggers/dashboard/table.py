@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from loggers import notices
@@ -12,6 +12,7 @@ from loggers.charts.panels import PALETTE, headline_tags, lower_is_better, sched
 from loggers.dashboard.library import Entry, Library
 from loggers.errors import HooklineError
 from loggers.journal.codec import spell_non_finite
+from loggers.plain import flatten
 from loggers.record import RunRecord
 from loggers.record.choose import distinct_labels
 
@@ -70,21 +71,20 @@ def _row(library: Library, entry: Entry, label: str, columns: Sequence[str]) -> 
 
 def config_diff(records: Sequence[RunRecord]) -> list[Json]:
     """A row for each dotted key, with each run's value as text, or None where the run has none."""
-    configs = [dict(_flatten(record.config)) for record in records]
+    configs = [flatten(_opened(record.config)) for record in records]
     rows = []
     for key in sorted({key for config in configs for key in config}):
-        values = [config.get(key) for config in configs]
+        values = [_as_text(config[key]) if key in config else None for config in configs]
         rows.append({"key": key, "values": values, "differs": len(set(values)) > 1})
     return rows
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in config.items():
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            value = {str(number): item for number, item in enumerate(value)}
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{name}.")
-        elif isinstance(value, str) and "\n" in value:
-            yield prefix + name, value
-        else:
-            yield prefix + name, json.dumps(value, ensure_ascii=False)
+def _opened(value: Any) -> Any:
+    """A list of dicts, such as a pipeline, is compared entry by entry."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = {str(number): item for number, item in enumerate(value)}
+    return {key: _opened(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) and "\n" in value else json.dumps(value, ensure_ascii=False)

@@ -40,7 +40,7 @@ def read_mmcv(path: Path, lines: list[Line], steps_per_epoch: int | None) -> lis
         draft = Draft(path, telling_name(path.parent, path.name.partition(".")[0], title), config=config)
         _place(draft, run, misplaced, steps_per_epoch)
         fill(draft, _separate_evaluations(run, misplaced))
-        _note_rounding(draft, run)
+        _note_oddities(draft, run)
         drafts.append(draft)
     return drafts
 
@@ -216,7 +216,9 @@ def _separate_evaluations(rows: list[Row], misplaced: dict[int, set[str]]) -> li
     return separated
 
 
-def _note_rounding(draft: Draft, rows: list[Row]) -> None:
+def _note_oddities(draft: Draft, rows: list[Row]) -> None:
+    if odd := next((row for row in rows if row.mode not in ("train", "val", "test")), None):
+        draft.notes.append(f"line {odd.line.number} has the mode {odd.mode!r}, which is not `train`")
     rates = {value for row in rows for tag, value in row.schedule.items() if tag.startswith("learning_rate")}
     if 0 in rates and all(round(rate, 5) == rate for rate in rates):
         draft.notes.append(

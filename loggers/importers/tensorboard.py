@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import re
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.util import tensor_util
 
 from loggers.errors import FormatError
-from loggers.events import Image, Scalars, Text
+from loggers.events import Image, Scalars, Status, Text
 from loggers.importers.draft import MAX_STEP, Draft, telling_name
 from loggers.importers.rows import mode_name
 from loggers.importers.tfrecords import read_records
@@ -25,6 +26,8 @@ _MODE_FIRST = re.compile(rf"{_MODE}[/_](?P<name>.+)", re.IGNORECASE | re.DOTALL)
 _MODE_LAST = re.compile(rf"(?P<name>.+)/{_MODE}", re.IGNORECASE | re.DOTALL)
 _SCHEDULE = re.compile(r"(?:train/)?(lr|learning_rate|momentum)(/.+)?", re.IGNORECASE)
 _LIGHTNING = re.compile(r"lr-(.+?)(-momentum|-weight_decay)?")
+_SHOWN_ONE_STEP_LATE = "Measured after the previous iteration."
+"""How our own files describe a validation that they show at the next step, as mmcv does."""
 Place = tuple[str | None, str]
 """A mode and a name. A schedule has no mode."""
 
@@ -85,17 +88,21 @@ def _add_event(log: _Log, event: Any, plugins: dict[str, str]) -> None:
         log.purged_from = min(event.step, MAX_STEP if log.purged_from is None else log.purged_from)
     if event.HasField("graph_def"):
         log.left_out["graph"] += 1
+    is_late = any(value.metadata.summary_description == _SHOWN_ONE_STEP_LATE for value in event.summary.value)
+    step = event.step - is_late
     for value in event.summary.value:
         plugin = plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name)
         if plugin == "hparams":
             log.config |= _hyperparameters(value.metadata.plugin_data.content)
+        elif plugin == "custom_scalars":
+            continue  # a layout, not data
         elif (content := _content(value, plugin)) is None:
             log.left_out[plugin or value.WhichOneof("value") or "empty"] += 1
-        elif not 0 <= event.step < MAX_STEP:
-            raise ValueError(f"{value.tag!r} has the step {event.step}")
+        elif not 0 <= step < MAX_STEP:
+            raise ValueError(f"{value.tag!r} has the step {step}")
         else:
             tag = value.tag.removesuffix("/text_summary") if isinstance(content, str) else value.tag
-            log.points[tag][event.step] = event.wall_time, content
+            log.points[tag][step] = event.wall_time, content
 
 
 def _content(value: Any, plugin: str) -> float | str | _Picture | None:
@@ -105,7 +112,7 @@ def _content(value: Any, plugin: str) -> float | str | _Picture | None:
     if kind == "image" and value.image.encoded_image_string.startswith(b"\x89PNG"):
         return _Picture(value.image.encoded_image_string, value.image.width, value.image.height)
     if kind == "tensor" and plugin == "text":
-        return "\n".join(text.decode(errors="replace") for text in value.tensor.string_val)
+        return textwrap.dedent("\n".join(text.decode(errors="replace") for text in value.tensor.string_val))
     if kind == "tensor" and plugin in ("scalars", "") and not value.tensor.string_val:
         is_scalar = all(dimension.size == 1 for dimension in value.tensor.tensor_shape.dim)
         return float(tensor_util.make_ndarray(value.tensor).item()) if is_scalar else None
@@ -162,6 +169,8 @@ def _wish(tag: str, several_optimizers: bool) -> Place:
 
 def _draft(log: _Log) -> Draft:
     draft = Draft(log.path, telling_name(log.path.parent), log.started, has_clock=True, config=log.config)
+    for _, status in sorted(log.points.pop("hookline/status", {}).values(), key=lambda point: point[0]):
+        draft.status = status if status in get_args(Status) and status != "running" else draft.status
     rows: dict[tuple[int, str], Scalars] = {}
     others: list[Text | Image] = []
     for tag, (mode, name) in _places(sorted(log.points)).items():
@@ -170,6 +179,7 @@ def _draft(log: _Log) -> Draft:
             if isinstance(content, float):
                 row = rows.get((step, at["mode"])) or rows.setdefault((step, at["mode"]), Scalars(**at))
                 (row.values if mode else row.schedule)[name] = content
+                row.time = min(row.time, time)
             elif isinstance(content, str):
                 others.append(Text(**at, name=name, text=content))
             else:

@@ -1,4 +1,4 @@
-"""The framing of a TensorBoard event file: each record has a length and two checksums."""
+"""Reads the records of a TensorBoard event file that anyone may have written."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-import google_crc32c
-
+from loggers.backends.tfevents import frame
 from loggers.errors import FormatError
 from loggers.importers.draft import check_size
 
 MAX_FILE_BYTES = 1 << 30
-_HEAD = struct.Struct("<QI")
+_HEAD = struct.Struct("<Q4s")
 
 
 def read_records(path: Path) -> Iterator[tuple[int, bytes | None]]:
@@ -28,15 +27,14 @@ def read_records(path: Path) -> Iterator[tuple[int, bytes | None]]:
                 _check(head[:8], checksum, path, number)
                 body = file.read(min(length + 4, MAX_FILE_BYTES))
                 if len(body) == length + 4:
-                    _check(body[:-4], int.from_bytes(body[-4:], "little"), path, number)
+                    _check(body[:-4], body[-4:], path, number)
                     yield number, body[:-4]
                     continue
             yield number, None
             return
 
 
-def _check(data: bytes, stored: int, path: Path, number: int) -> None:
-    crc = google_crc32c.value(data)
-    if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != stored:
+def _check(data: bytes, stored: bytes, path: Path, number: int) -> None:
+    if frame(data)[-4:] != stored:  # a frame ends in its payload's checksum
         problem = "it is no TensorBoard event file" if number == 1 else "it is damaged"
         raise FormatError(f"{path}, record {number}: {problem} (a checksum does not match)")

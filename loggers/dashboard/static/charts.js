@@ -19,13 +19,16 @@ for (const button of axisButtons) {
     if (button.dataset.axis !== state.axis) update({ axis: button.dataset.axis, zoom: null });
   });
 }
-byId("smoothing").addEventListener("input", ({ target }) => update({ smoothing: Number(target.value) }, { typing: true }));
+byId("smoothing").addEventListener("input", ({ target }) =>
+  update({ smoothing: Number(target.value) }, { typing: true }),
+);
 byId("filter").addEventListener("input", ({ target }) => update({ filter: target.value }, { typing: true }));
 byId("reset-zoom").addEventListener("click", () => update({ zoom: null }));
 
 const refreshPanels = () => panels.forEach((panel) => panel.refresh());
 byId("main").addEventListener("scroll", refreshPanels, { passive: true });
-new ResizeObserver(refreshPanels).observe(byId("main"));
+const resizing = new ResizeObserver(refreshPanels);
+for (const id of ["main", "charts"]) resizing.observe(byId(id));
 
 onCursor(() => {
   byId("position").textContent = cursor.x === null ? "" : format.position(cursor.x, state.axis);
@@ -39,15 +42,28 @@ export function showChartControls(runs) {
   byId("filter").value = state.filter;
   byId("reset-zoom").hidden = !state.zoom;
   const [from, to] = state.zoom ?? [];
-  byId("csv").href = address("csv", { run: runs.map((run) => run.id), axis: state.axis, filter: state.filter, from, to });
+  byId("csv").href = address("csv", {
+    run: runs.map((run) => run.id),
+    axis: state.axis,
+    filter: state.filter,
+    from,
+    to,
+  });
 }
 
-const glyph = (attributes) => svg("svg", { width: 10, height: 12, "aria-hidden": "true" }, svg("path", attributes));
-const rule = (pattern) => glyph({ d: "M5 0V12", stroke: "currentColor", "stroke-width": 1.5, "stroke-dasharray": pattern });
+const glyph = (attributes) =>
+  svg("svg", { width: 10, height: 12, "aria-hidden": "true" }, svg("path", attributes));
+const rule = (pattern) =>
+  glyph({ d: "M5 0V12", stroke: "currentColor", "stroke-width": 1.5, "stroke-dasharray": pattern });
 
 function showMarkKey(overview, runs) {
   const has = (kind) => Object.values(overview.marks).some((marks) => marks[kind].length > 0);
-  const used = [has("warmup"), has("resumes"), has("checkpoints"), runs.some((run) => run.status === "running")];
+  const used = [
+    has("warmup"),
+    has("resumes"),
+    has("checkpoints"),
+    runs.some((run) => run.status === "running"),
+  ];
   showIfChanged(byId("mark-key"), used, () =>
     [
       el("span", {}, rule(MARK_DASHES.warmup), "end of warm-up"),
@@ -60,18 +76,27 @@ function showMarkKey(overview, runs) {
 
 function showNotes(overview, runs) {
   const notes = runs.flatMap((run) => [
-    ...(Object.hasOwn(overview.leftOut, run.id) ? [`${run.label} is not drawn: ${overview.leftOut[run.id]}.`] : []),
+    ...(Object.hasOwn(overview.leftOut, run.id)
+      ? [`${run.label} is not drawn: ${overview.leftOut[run.id]}.`]
+      : []),
     ...run.problems.map((problem) => `${run.label}: ${problem}`),
   ]);
   const isEmpty = overview.panels.length + overview.others === 0 && notes.length === 0;
   showIfChanged(byId("left-out"), [notes, isEmpty], () => [
     ...notes.map((note) => el("p", {}, note)),
-    isEmpty && emptyState("No numbers yet", "They appear here as soon as a chosen run logs any.", 'run.log({"loss": loss}, step=step)'),
+    isEmpty &&
+      emptyState(
+        "No numbers yet",
+        "They appear here as soon as a chosen run logs any.",
+        'run.log({"loss": loss}, step=step)',
+      ),
   ]);
   const shown = overview.panels.filter((panel) => !panel.stacked).length;
   byId("others-bar").hidden = overview.others === 0;
   byId("keys").hidden = overview.panels.length === 0;
-  byId("others-count").textContent = shown ? `${shown} of ${overview.others}` : "No metric matches this filter.";
+  byId("others-count").textContent = shown
+    ? `${shown} of ${overview.others}`
+    : "No metric matches this filter.";
 }
 
 export async function showCharts(runs) {
@@ -94,8 +119,14 @@ export async function showCharts(runs) {
   for (const [id, panel] of before) if (!panels.has(id)) panel.dispose();
   const stack = [...panels.values()].filter((panel) => panel.stacked);
   byId("stack").style.setProperty("--panels", stack.length);
-  arrange(byId("stack"), stack.map((panel) => panel.node));
-  arrange(byId("grid"), [...panels.values()].filter((panel) => !panel.stacked).map((panel) => panel.node));
+  arrange(
+    byId("stack"),
+    stack.map((panel) => panel.node),
+  );
+  arrange(
+    byId("grid"),
+    [...panels.values()].filter((panel) => !panel.stacked).map((panel) => panel.node),
+  );
 
   const { end, axisTitle, marks } = overview;
   const shared = {

@@ -6,13 +6,6 @@ export const MARK_DASHES = { warmup: "1 3", resumes: "6 4" };
 const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false };
 const FEW_POINTS = 40;
 
-export const plotly = new Promise((resolve, reject) => {
-  const script = Object.assign(document.createElement("script"), { src: "plotly/plotly.min.js" });
-  script.onload = () => resolve(window.Plotly);
-  script.onerror = () => reject(new Error("The chart library did not load. Reload the page."));
-  document.head.append(script);
-});
-
 const dash = (pattern) => (pattern ? pattern.replaceAll(" ", "px,") + "px" : "solid");
 
 function lines({ run, curve, pattern }, crowd) {
@@ -24,7 +17,13 @@ function lines({ run, curve, pattern }, crowd) {
       curve.smooth && { ...curve.line, run, mode: "lines", line: style(1), opacity: crowd > 8 ? 0.07 : 0.16 },
       curve.planned && { ...curve.planned, run, mode: "lines", line: style(width), opacity: 0.35 },
     ],
-    front: { ...main, run, mode: curve.count <= FEW_POINTS ? "lines+markers" : "lines", line: style(width), marker: { size: 4.5 } },
+    front: {
+      ...main,
+      run,
+      mode: curve.count <= FEW_POINTS ? "lines+markers" : "lines",
+      line: style(width),
+      marker: { size: 4.5 },
+    },
   };
 }
 
@@ -65,7 +64,8 @@ function marks(strokes, { runs, overview, first, last, stacked }) {
 function constantRange(traces, log) {
   let [low, high] = [Infinity, -Infinity];
   for (const trace of traces) {
-    for (const y of trace.y) if (y !== null && (!log || y > 0)) [low, high] = [Math.min(low, y), Math.max(high, y)];
+    for (const y of trace.y)
+      if (y !== null && (!log || y > 0)) [low, high] = [Math.min(low, y), Math.max(high, y)];
   }
   if (!(high >= low) || high - low > Math.abs(high) * 1e-9 || high === 0) return { autorange: true };
   const range = [high - Math.abs(high) / 8, high + Math.abs(high) / 8];
@@ -95,7 +95,7 @@ export function figure(strokes, view) {
       range: [...paddedRange(view.zoom, view.overview.end)],
       zeroline: false,
       showticklabels: labelled,
-      nticks: Math.round(view.width / 80),
+      nticks: Math.round(view.width / (view.stacked ? 80 : 55)),
       tickformat: view.stacked || view.zoom || view.overview.end < 1e4 ? ",~f" : "~s",
       title: { text: view.last ? view.overview.axisTitle : "", standoff: 5, font: { size: 11 } },
     },
@@ -104,7 +104,7 @@ export function figure(strokes, view) {
       type: view.log ? "log" : "linear",
       fixedrange: true,
       zeroline: false,
-      nticks: 5,
+      nticks: view.height > 150 ? 7 : 5,
       exponentformat: "e",
       minorloglabels: "complete",
       ticklabelstandoff: 4,

@@ -1,10 +1,6 @@
 // Numbers, sizes and dates as people read them.
 
-const grouped = new Intl.NumberFormat("en-US", { maximumFractionDigits: 2 });
-const dates = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
-
-export const count = (value) => grouped.format(value);
-export const date = (seconds) => (Math.abs(seconds) < 8e12 ? dates.format(seconds * 1000) : "");
+export const count = (value) => String(Number(value.toFixed(2))).replace(/\B(?=(\d{3})+\b)/g, ",");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** 2e-7 is never shown as 0. The server spells NaN and Infinity as strings, or as null in a curve. */
@@ -12,9 +8,17 @@ export function number(value, digits = 4) {
   if (value === undefined) return "";
   if (typeof value !== "number") return value ?? "NaN";
   const size = Math.abs(value);
-  if (size === 0 || (size >= 1e-3 && size < 1e5)) return String(Number(value.toPrecision(size < 1e4 ? digits : 5)));
+  if (size === 0 || (size >= 1e-3 && size < 1e5))
+    return String(Number(value.toPrecision(size < 1e4 ? digits : 5)));
   const [mantissa, exponent] = value.toExponential(digits - 1).split("e");
   return `${Number(mantissa)}e${Number(exponent)}`;
+}
+
+export function date(seconds) {
+  const at = new Date(seconds * 1000);
+  const parts = [at.getMonth() + 1, at.getDate(), at.getHours(), at.getMinutes()];
+  const [month, day, hour, minute] = parts.map((part) => String(part).padStart(2, "0"));
+  return `${at.getFullYear()}-${month}-${day} ${hour}:${minute}`;
 }
 
 export function bytes(size) {

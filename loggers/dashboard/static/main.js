@@ -6,6 +6,7 @@ import { chosenRuns, missingRuns, pinChoice } from "./choice.js";
 import { showConfig } from "./config.js";
 import { byId, el, explanation, showIfChanged } from "./dom.js";
 import { showMedia } from "./media.js";
+import { plotly } from "./plotly.js";
 import { showSnapshots } from "./snapshots.js";
 import { onChange, state, update } from "./state.js";
 import { showTable } from "./table.js";
@@ -16,6 +17,7 @@ const TABS = { charts: showCharts, config: showConfig, media: showMedia, snapsho
 const tabButtons = document.querySelectorAll("nav button");
 let listing = null;
 let failure = "";
+let failedView = null;
 
 function showProblems() {
   const missing = listing ? missingRuns(listing) : [];
@@ -60,11 +62,14 @@ function showMessage(...parts) {
 const showTab = coalesced(async () => {
   const runs = listing ? chosenRuns(listing) : [];
   if (runs.length === 0) return showMessage("No run is chosen", "Tick runs in the list to compare them.");
-  showMessage();
+  if (failedView !== location.search) showMessage(); // a retry leaves the error up until it succeeds
   byId("main").ariaBusy = "true";
   try {
     await TABS[state.tab]?.(runs);
+    if (failedView !== null) showMessage();
+    failedView = null;
   } catch (error) {
+    failedView = location.search;
     // What was drawn stays while the server is away: the banner says why it has stopped moving.
     if (!failure) showMessage("This view could not be loaded", error.message);
   }
@@ -90,7 +95,7 @@ async function poll() {
   } finally {
     const isIndexing = !failure && !document.hidden && listing?.runs.some((run) => !run.indexed);
     const restful = Math.max(POLL_MILLISECONDS, Math.min(2 * (performance.now() - began), 10_000));
-    setTimeout(poll, isIndexing ? 50 : restful);
+    setTimeout(poll, isIndexing ? 400 : restful);
   }
 }
 
@@ -106,6 +111,7 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
   byId("search").focus();
 });
+if (state.tab === "charts") plotly().catch(() => {}); // a head start; each panel reports a failure
 startTheme();
 showFrame();
 poll();

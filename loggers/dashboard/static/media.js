@@ -6,18 +6,29 @@ import * as format from "./format.js";
 import { state, update } from "./state.js";
 
 const slider = byId("media-step");
-const nothing = emptyState("No images or text", "The chosen runs logged none.", 'run.log_image("sample", image, step=step)\nrun.log_text("answer", text, step=step)');
+const nothing = emptyState(
+  "No images or text",
+  "The chosen runs logged none.",
+  'run.log_image("sample", image, step=step)\nrun.log_text("answer", text, step=step)',
+);
 let steps = [];
 let galleries = new Map();
 
 // At the right end the slider follows a live run.
-slider.addEventListener("input", () => update({ step: slider.value === slider.max ? null : steps[slider.value] }, { typing: true }));
+slider.addEventListener("input", () =>
+  update({ step: slider.value === slider.max ? null : steps[slider.value] }, { typing: true }),
+);
 
 function image(item, tag) {
   const src = address("item", item);
   const onload = ({ target }) => target.classList.toggle("tiny", target.naturalHeight < 120);
-  const onerror = ({ target }) => target.parentNode.replaceWith(el("p", { class: "bad" }, "The image's file is missing or damaged."));
-  return el("a", { href: src, target: "_blank" }, el("img", { src, alt: tag, loading: "lazy", onload, onerror }));
+  const onerror = ({ target }) =>
+    target.parentNode.replaceWith(el("p", { class: "bad" }, "The image's file is missing or damaged."));
+  return el(
+    "a",
+    { href: src, target: "_blank" },
+    el("img", { src, alt: tag, loading: "lazy", onload, onerror }),
+  );
 }
 
 function text(item) {
@@ -38,9 +49,14 @@ function card({ run, tag, kind, step, seq }) {
 
 export async function showMedia(runs) {
   const byRun = await get("media", { run: runs.map((run) => run.id) });
-  const series = runs.flatMap(({ id, label, colour }) => byRun[id].map((one) => ({ ...one, run: { id, label, colour } })));
+  const series = runs.flatMap(({ id, label, colour }) =>
+    byRun[id].map((one) => ({ ...one, run: { id, label, colour } })),
+  );
   steps = [...new Set(series.flatMap((one) => one.steps))].sort((a, b) => a - b);
-  const index = Math.max(steps.findLastIndex((step) => step <= (state.step ?? Infinity)), 0);
+  const index = Math.max(
+    steps.findLastIndex((step) => step <= (state.step ?? Infinity)),
+    0,
+  );
   Object.assign(slider, { max: Math.max(steps.length - 1, 0), value: index });
   slider.setAttribute("aria-valuetext", steps[index] ?? "");
   byId("media-bar").hidden = steps.length === 0;
@@ -55,7 +71,10 @@ export async function showMedia(runs) {
         const at = one.steps.findLastIndex((step) => step <= steps[index]);
         return { run: one.run, tag, kind: one.kind, step: one.steps[at], seq: one.seqs[at] };
       });
-    showIfChanged(gallery, items, () => [el("h2", {}, tag), el("div", { class: "gallery" }, items.map(card))]);
+    showIfChanged(gallery, items, () => [
+      el("h2", {}, tag),
+      el("div", { class: "gallery" }, items.map(card)),
+    ]);
   }
   arrange(byId("media-list"), tags.length ? [...galleries.values()] : [nothing]);
 }

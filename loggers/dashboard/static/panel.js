@@ -3,12 +3,11 @@
 import { coalesced, get } from "./api.js";
 import { cursor, moveCursor, nearest, steer, zoomTo } from "./cursor.js";
 import { el } from "./dom.js";
-import { DASHES, MARGIN, figure, plotly } from "./figure.js";
+import { DASHES, MARGIN, figure } from "./figure.js";
 import * as format from "./format.js";
+import { plotly } from "./plotly.js";
 import { Readout } from "./readout.js";
 import { state, update } from "./state.js";
-
-const LOOKAHEAD_PIXELS = 100;
 
 export class Panel {
   #plot = el("div", { class: "plot" });
@@ -24,8 +23,13 @@ export class Panel {
 
   constructor({ key, title, stacked, schedule }) {
     Object.assign(this, { key, stacked, schedule });
-    const toggleLog = () => update({ log: this.#isLog ? state.log.filter((other) => other !== key) : [...state.log, key] });
-    this.#log = el("button", { class: "log", "aria-label": `Log scale for ${title}`, onclick: toggleLog }, "log");
+    const toggleLog = () =>
+      update({ log: this.#isLog ? state.log.filter((other) => other !== key) : [...state.log, key] });
+    this.#log = el(
+      "button",
+      { class: "log", "aria-label": `Log scale for ${title}`, onclick: toggleLog },
+      "log",
+    );
     this.#frame = el(
       "div",
       {
@@ -43,7 +47,13 @@ export class Panel {
       this.#cursor,
     );
     const header = el("header", {}, el("h3", { class: "clip", title }, title), this.#note, this.#log);
-    this.node = el("div", { class: stacked ? "panel" : "panel card", "data-panel": key }, header, this.#frame, this.#readout.node);
+    this.node = el(
+      "div",
+      { class: stacked ? "panel" : "panel card", "data-panel": key },
+      header,
+      this.#frame,
+      this.#readout.node,
+    );
   }
 
   get #isLog() {
@@ -58,7 +68,7 @@ export class Panel {
 
   refresh = coalesced(async () => {
     const { top, bottom, width, height } = this.#frame.getBoundingClientRect();
-    if (!width || top > innerHeight + LOOKAHEAD_PIXELS || bottom < -LOOKAHEAD_PIXELS) return;
+    if (!width || top > innerHeight || bottom < 0) return;
     const view = { ...this.#wanted, stacked: this.stacked, log: this.#isLog, width, height };
     if (JSON.stringify(view) === JSON.stringify(this.#drawn)) return this.showCursor();
     try {
@@ -85,9 +95,14 @@ export class Panel {
 
   async #draw(view, { runs, dashes }) {
     const strokes = view.runs.flatMap((run) =>
-      (runs[run.id] ?? []).map((curve) => ({ run, curve, pattern: DASHES[dashes[curve.group] % DASHES.length] })),
+      (runs[run.id] ?? []).map((curve) => ({
+        run,
+        curve,
+        pattern: DASHES[dashes[curve.group] % DASHES.length],
+      })),
     );
-    const library = await plotly;
+    const library = await plotly();
+    await new Promise((resume) => setTimeout(resume)); // lets the browser paint between two panels
     if (!this.node.isConnected) return;
     const isNew = !this.#plot.data;
     await library.react(this.#plot, figure(strokes, view));
@@ -151,7 +166,9 @@ function notes(strokes, log) {
   const reduced = curves.filter((curve) => curve.count > curve.line.x.length).map((curve) => curve.count);
   return [
     curves.some((curve) => curve.not_finite.length > 0) && "✕ NaN or Inf",
-    log && curves.some((curve) => curve.line.y.some((y) => y !== null && y <= 0)) && "values ≤ 0 are off the scale",
+    log &&
+      curves.some((curve) => curve.line.y.some((y) => y !== null && y <= 0)) &&
+      "values ≤ 0 are off the scale",
     reduced.length > 0 && `reduced from ${format.count(Math.max(...reduced))} points`,
   ]
     .filter(Boolean)

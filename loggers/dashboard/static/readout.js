@@ -8,7 +8,13 @@ export const lineSample = (colour, pattern, opacity = 1) =>
   svg(
     "svg",
     { width: 18, height: 10, "aria-hidden": "true" },
-    svg("path", { d: "M0 5H18", stroke: colour, "stroke-width": 2.5, "stroke-dasharray": pattern || null, opacity }),
+    svg("path", {
+      d: "M0 5H18",
+      stroke: colour,
+      "stroke-width": 2.5,
+      "stroke-dasharray": pattern || null,
+      opacity,
+    }),
   );
 
 /** Always a point that was logged or planned. `exact` is false if the nearest one is not under the cursor. */
@@ -21,7 +27,12 @@ function pointAt({ line, planned }, x, { low, high, pixel }) {
   const source = ahead ? planned : line;
   if (source.x.length === 0 || x > source.x.at(-1) + 3 * pixel) return null;
   const index = nearest(source.x, x);
-  return { x: source.x[index], y: source.y[index], exact: !ahead && Math.abs(source.x[index] - x) <= 3 * pixel, ahead };
+  return {
+    x: source.x[index],
+    y: source.y[index],
+    exact: !ahead && Math.abs(source.x[index] - x) <= 3 * pixel,
+    ahead,
+  };
 }
 
 export class Readout {
@@ -33,7 +44,11 @@ export class Readout {
     const items = this.#rows.map(({ run, curve, pattern, value }) =>
       el(
         "li",
-        { title: `${run.label} ${curve.group}`, onpointerenter: () => highlight(run.slot), onpointerleave: () => highlight() },
+        {
+          title: `${run.label} ${curve.group}`,
+          onpointerenter: () => highlight(run.slot),
+          onpointerleave: () => highlight(),
+        },
         lineSample(run.colour, pattern),
         el("span", { class: "clip" }, run.label),
         curve.group && el("span", { class: "group clip" }, curve.group),
@@ -49,7 +64,9 @@ export class Readout {
     for (const { curve, value } of this.#rows) {
       const point = pointAt(curve, x, scale);
       value.textContent = point ? format.number(point.y) : "–";
-      value.title = point ? `${point.y ?? "NaN or Inf"}, ${point.ahead ? "planned for " : ""}${format.position(point.x, axis)}` : "";
+      value.title = point
+        ? `${point.y ?? "NaN or Inf"}, ${point.ahead ? "planned for " : ""}${format.position(point.x, axis)}`
+        : "";
       value.classList.toggle("aside", !point?.exact);
     }
   }

@@ -1,7 +1,10 @@
 // The view, which lives in the URL: a link shows what its sender saw, and Back undoes a change.
 
 const text = (fallback) => ({ read: (values) => values[0] ?? fallback, write: (value) => [value] });
-const oneOf = (...options) => ({ ...text(), read: ([value]) => (options.includes(value) ? value : options[0]) });
+const oneOf = (...options) => ({
+  ...text(),
+  read: ([value]) => (options.includes(value) ? value : options[0]),
+});
 const list = { read: (values) => values, write: (value) => value };
 const amount = (fallback, low, high) => ({
   ...text(),

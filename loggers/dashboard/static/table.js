@@ -40,8 +40,13 @@ function heading({ key, tag, title, class: style }) {
   const remove = () => update({ column: shownTags().map((other) => (other === tag ? "" : other)) });
   return el(
     "th",
-    { scope: "col", class: style?.includes("number") && "number", "aria-sort": typeof order === "string" && order },
-    key.startsWith("last:") && el("button", { class: "remove", "aria-label": `Remove ${tag}`, onclick: remove }, "×"),
+    {
+      scope: "col",
+      class: style?.includes("number") && "number",
+      "aria-sort": typeof order === "string" && order,
+    },
+    key.startsWith("last:") &&
+      el("button", { class: "remove", "aria-label": `Remove ${tag}`, onclick: remove }, "×"),
     el("button", { class: "sort", "data-focus": key, onclick: sort }, tag && el("small", {}, tag), title),
   );
 }
@@ -50,11 +55,21 @@ function chooseAll() {
   const { listing, runs, chosen } = current;
   const toggle = () => {
     const { listing, runs, chosen } = current;
-    choose(listing, runs.map((run) => run.id), !runs.some((run) => chosen.has(run.id)));
+    choose(
+      listing,
+      runs.map((run) => run.id),
+      !runs.some((run) => chosen.has(run.id)),
+    );
   };
   const picked = runs.filter((run) => chosen.has(run.id)).length;
   const title = picked ? "Clear these runs" : `Compare these runs (up to ${listing.maxChosen})`;
-  const box = el("input", { type: "checkbox", "aria-label": title, title, "data-focus": "all", onchange: toggle });
+  const box = el("input", {
+    type: "checkbox",
+    "aria-label": title,
+    title,
+    "data-focus": "all",
+    onchange: toggle,
+  });
   return Object.assign(box, { checked: picked > 0, indeterminate: picked > 0 && picked < runs.length });
 }
 
@@ -62,7 +77,7 @@ function newRow(id) {
   const toggle = () => choose(current.listing, [id], !current.chosen.has(id));
   return el("tr", {
     "data-run": id,
-    onclick: () => getSelection().isCollapsed && toggle(),
+    onclick: ({ target }) => (target.matches("input") || getSelection().isCollapsed) && toggle(),
     onpointerenter: () => highlight(current.chosen.get(id)?.slot),
     onpointerleave: () => highlight(),
   });
@@ -73,8 +88,17 @@ function fillRow(row, run, columns) {
   const full = !colour && current.chosen.size >= current.listing.maxChosen;
   showIfChanged(row, [run, colour, full, columns.map((column) => column.key)], () => {
     row.style.cssText = colour ? `--run: ${colour}` : "";
-    const box = el("input", { type: "checkbox", "aria-label": run.label, "data-focus": "box", checked: !!colour, disabled: full });
-    return [el("td", {}, box), ...columns.map((column) => el("td", { class: column.class }, column.cell(run)))];
+    const box = el("input", {
+      type: "checkbox",
+      "aria-label": run.label,
+      "data-focus": "box",
+      checked: !!colour,
+      disabled: full,
+    });
+    return [
+      el("td", {}, box),
+      ...columns.map((column) => el("td", { class: column.class }, column.cell(run))),
+    ];
   });
   return row;
 }
@@ -100,10 +124,15 @@ export function showTable(listing, chosenRuns) {
   showIfChanged(byId("table-note"), [runs.length, visible.length], () => [
     runs.length === 0 && "No run matches this search.",
     visible.length < runs.length &&
-      el("button", { class: "button", onclick: more }, `Show more (${format.count(runs.length - visible.length)} left)`),
+      el(
+        "button",
+        { class: "button", onclick: more },
+        `Show more (${format.count(runs.length - visible.length)} left)`,
+      ),
   ]);
   byId("search").value = state.search;
-  byId("count").textContent = `${chosenRuns.length} of ${format.count(listing.runs.length)}${wide ? " chosen" : ""}`;
+  byId("count").textContent =
+    `${chosenRuns.length} of ${format.count(listing.runs.length)}${wide ? " chosen" : ""}`;
   const others = listing.tags.filter((tag) => !shownTags().includes(tag));
   showIfChanged(byId("add-column"), others, () => [
     el("option", { value: "" }, "Add a column…"),

@@ -1,0 +1,277 @@
+"""The page, in a real Chromium."""
+
+import contextlib
+import math
+import re
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+import numpy as np
+import pandas as pd
+import pytest
+from playwright.sync_api import expect
+
+from loggers import Run
+from loggers.charts import plot_runs
+from loggers.events import End
+from tests.support.browser import chromium, find_chromium
+from tests.support.dashboards import dashboard
+from tests.support.written_runs import STARTED, cosine, open_run, row, training, write_run
+
+pytestmark = pytest.mark.skipif(find_chromium() is None, reason="needs Chromium or Chrome on PATH")
+HOSTILE = '=1+1<img src=x onerror="window.ran=1"><a href="/x">link</a></script>'
+STACK = ["learning_rate", "momentum", "train/loss", "val/accuracy"]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def tab(browser):
+    """One for all tests, since a new one costs a second."""
+    page = browser.new_page(viewport={"width": 1366, "height": 768})
+    page.set_default_timeout(60_000)
+    return page
+
+
+@pytest.fixture
+def page(tab):
+    """Fails the test on a script's error, or on a request that leaves this machine."""
+    faults = []
+
+    def on_request(request):
+        if urlsplit(request.url).hostname not in ("127.0.0.1", None):
+            faults.append(request.url)
+
+    def on_error(error):
+        faults.append(error.stack)
+
+    tab.on("request", on_request)
+    tab.on("pageerror", on_error)
+    yield tab
+    tab.goto("about:blank")
+    tab.remove_listener("request", on_request)
+    tab.remove_listener("pageerror", on_error)
+    assert faults == []
+
+
+@pytest.fixture
+def visit(page):
+    Path("work").mkdir()
+    with contextlib.ExitStack() as stack:
+        yield lambda query="": page.goto(f"{stack.enter_context(dashboard('work'))}/{query}")
+
+
+@pytest.fixture(scope="module")
+def three_runs(tmp_path_factory):
+    work = tmp_path_factory.mktemp("three")
+    write_run(work, "a", training(last=3000, total=4000, per_epoch=400), name="alpha", status="interrupted")
+    write_run(work, "a", training(2001, 4000, 4000, 400), name="alpha")
+    write_run(
+        work, "b", training(last=1000, total=2000, base=0.5), "failed", name="beta", started=STARTED + 1
+    )
+    groups = {"learning_rate": 2e-7, "learning_rate/head": 2e-7, "learning_rate/body": 1e-7}
+    rows = [row(step, schedule=groups, loss=math.nan if step == 500 else 1) for step in range(1, 1001)]
+    write_run(work, "c", rows, name="gamma", tags={"team": "vision"}, started=STARTED + 2)
+    with dashboard(work) as url:
+        yield url
+
+
+def panel(page, key):
+    return page.locator(f'[data-panel="{key}"]')
+
+
+def traces(page, key, curves=None):
+    if curves is not None:
+        expect(panel(page, key)).to_have_attribute("data-drawn", str(curves))
+    return panel(page, key).locator(".plot").evaluate("plot => plot.data")
+
+
+def wait_for_plots(page, condition, keys=STACK):
+    plots = f"{keys}.map((key) => document.querySelector(`[data-panel='${{key}}'] .plot`))"
+    page.wait_for_function(f"() => {plots}.every((plot) => plot?.layout && ({condition}))")
+
+
+def query_of(page):
+    return parse_qs(urlsplit(page.url).query)
+
+
+def point_at(page, key, share):
+    box = panel(page, key).locator(".nsewdrag").bounding_box()
+    return box["x"] + share * box["width"], box["y"] + box["height"] / 2
+
+
+def test_it_opens_on_the_stack_with_colours_dashes_marks_and_one_cursor(page, three_runs):
+    page.goto(three_runs)
+    lines = [trace["line"] for trace in traces(page, "learning_rate", 4) if "yaxis" not in trace]
+    assert len({line["color"] for line in lines}) == 3
+    assert [line["dash"] == "solid" for line in lines] == [True, True, True, False]
+    assert page.locator("#stack .panel").evaluate_all("all => all.map((one) => one.dataset.panel)") == STACK
+    expect(panel(page, "val/accuracy")).to_be_in_viewport(ratio=1)
+    expect(panel(page, "learning_rate").locator(".readout")).to_contain_text("gammahead2e-7")
+    marks = {(trace["x"][0], trace["mode"]) for trace in traces(page, "train/loss", 3) if "yaxis" in trace}
+    assert marks == {(2000, "lines"), (500, "markers")}
+    expect(page.locator("#mark-key")).to_have_text("end of warm-upresume")
+
+    traces(page, "val/accuracy", 2)
+    page.mouse.move(*point_at(page, "val/accuracy", 0.5))
+    expect(page.locator("#position")).to_have_text("iteration 2,000")
+    expect(page.locator("#stack .cursor:visible")).to_have_count(4)
+    values = panel(page, "learning_rate").locator(".value").all_text_contents()
+    assert float(values[0]) == pytest.approx(0.05, abs=2e-4) and values[1:] == ["–"] * 3  # noqa: RUF001
+
+    page.get_by_label("Filter metrics").fill("GRAD")
+    expect(page.locator("#grid h3")).to_have_text(["train/grad_norm"])
+    panel(page, "train/grad_norm").scroll_into_view_if_needed()
+    assert len(traces(page, "train/grad_norm", 2)) == 4  # each is smoothed, with its raw values behind
+
+
+def test_a_zoom_moves_every_panel_fetches_detail_and_limits_the_csv(page, three_runs):
+    page.goto(f"{three_runs}/?runs=a&filter=nothing")
+    assert len(traces(page, "train/loss", 1)[0]["x"]) < 1500
+    page.mouse.move(*point_at(page, "train/loss", 0.1))
+    page.mouse.down()
+    page.mouse.move(*point_at(page, "train/loss", 0.25), steps=3)
+    page.mouse.up()
+    page.wait_for_url(re.compile("zoom="))
+    low, high = map(float, query_of(page)["zoom"][0].split(","))
+    assert (low, high) == pytest.approx((400, 1000), abs=30)
+    wait_for_plots(page, f"String(plot.layout.xaxis.range) === '{low:g},{high:g}'")
+    assert set(np.diff(traces(page, "train/loss")[0]["x"])) == {1}
+
+    with page.expect_download() as download:
+        page.get_by_role("link", name="CSV").click()
+    frame = pd.read_csv(download.value.path())
+    assert sorted(set(frame.tag)) == STACK
+    steps = range(math.ceil(low), math.floor(high) + 1)
+    assert frame[frame.tag == "learning_rate"].value.tolist() == [cosine(step, 4000) for step in steps]
+
+    page.mouse.dblclick(*point_at(page, "momentum", 0.5))
+    wait_for_plots(page, "plot.layout.xaxis.range[1] > 4000")
+    assert "zoom" not in query_of(page)
+
+
+def test_the_view_is_in_the_url_and_can_be_driven_by_keyboard(page, three_runs):
+    page.goto(three_runs)
+    beta_colour = traces(page, "momentum", 2)[1]["line"]["color"]
+    page.get_by_role("checkbox", name="alpha").press("Space")
+    assert traces(page, "momentum", 1)[0]["line"]["color"] == beta_colour
+    expect(page.get_by_role("checkbox", name="alpha")).to_be_focused()
+    page.get_by_role("button", name="Epoch").press("Enter")
+    expect(page.locator("#left-out")).to_have_text("gamma is not drawn: it recorded no epoch.")
+    page.get_by_label("Log scale for Learning rate").press("Enter")
+    wait_for_plots(page, "plot.layout.yaxis.type === 'log'", ["learning_rate"])
+    page.keyboard.press("Tab")
+    page.keyboard.press("+")
+    page.keyboard.press("ArrowRight")
+    expect(page.locator("#position")).to_have_text("epoch 10")
+    assert query_of(page) == {"runs": [",b,c"], "axis": ["epoch"], "zoom": ["5,15"], "log": ["learning_rate"]}
+
+    page.reload()
+    wait_for_plots(page, "String(plot.layout.xaxis.range) === '5,15'")
+    wait_for_plots(page, "plot.layout.yaxis.type === 'log'", ["learning_rate"])
+    expect(page.get_by_role("checkbox", name="alpha")).not_to_be_checked()
+    page.go_back()
+    wait_for_plots(page, "plot.layout.xaxis.range[1] > 20")
+
+
+def test_the_table_sorts_and_searches_and_configs_are_compared(page, three_runs):
+    page.goto(f"{three_runs}/?tab=runs")
+    names = page.locator("#runs .name")
+    expect(names).to_have_text(["gamma", "beta", "alpha"])
+    expect(page.locator('[data-run="b"]')).to_contain_text("failed1,000 / 2,000")
+    best = page.get_by_role("button", name="val/accuracy best")
+    best.click()
+    expect(names).to_have_text(["beta", "alpha", "gamma"])
+    best.click()
+    expect(names).to_have_text(["alpha", "beta", "gamma"])
+    page.get_by_label("Add a column").select_option("learning_rate")
+    expect(page.locator('[data-run="c"]')).to_contain_text("2e-7")
+    page.keyboard.press("Tab")
+    page.keyboard.type("/VISION")
+    expect(names).to_have_text(["gamma"])
+    page.get_by_label("Clear these runs").click()
+    page.get_by_role("button", name="Config").click()
+    expect(page.locator("#config tbody tr")).to_have_text([re.compile(r"optimizer.lr\s*0.1\s*0.5")])
+    page.get_by_label("Show keys that are the same").check()
+    expect(page.locator("#config tbody th")).to_have_text(["optimizer.lr", "optimizer.type"])
+
+
+def test_a_live_run_appears_grows_and_shows_its_plan_until_it_ends(page, visit):
+    visit()
+    expect(page.get_by_role("heading", name="No runs yet")).to_be_visible()
+    writer, events = open_run("work", "live"), training()
+
+    def train_until(step):
+        for event in events:
+            writer.append(event)
+            if getattr(event, "step", None) == step:
+                return
+
+    for step in (40, 120):
+        train_until(step)
+        planned = f"plot.data[0].x[0] === {step} && plot.data[0].x.at(-1) === 200"
+        wait_for_plots(page, f"{planned} && plot.data[1].x.at(-1) === {step}", ["learning_rate"])
+        expect(page.locator("#runs .details")).to_have_text(f"running{step // 2}%")
+    writer.close(End(status="interrupted"))
+    wait_for_plots(page, "plot.data[0].x.at(-1) === 120", ["learning_rate"])
+    expect(page.locator("#runs .status")).to_have_text("interrupted")
+
+
+def test_users_text_stays_text_and_media_and_snapshots_can_be_had(page, visit):
+    with Run("work", [], name=HOSTILE, tags={HOSTILE: HOSTILE}, config={HOSTILE: HOSTILE}) as run:
+        for step in (1, 2):
+            run.log({"loss": 1.0, HOSTILE: 2.0, f"learning_rate/{HOSTILE}": 0.1}, step)
+            run.log_text(HOSTILE, f"{HOSTILE} {step}", step)
+            run.log_image("sample", np.zeros((4, 10 * step)), step)
+        Path("work/<b>last.pth").write_bytes(b"weights")
+        run.log_checkpoint("work/<b>last.pth", 2)
+    visit()
+
+    def stays_text(selector):
+        expect(page.locator(selector).first).to_contain_text(HOSTILE)
+        assert page.locator("img[src=x], a[href='/x'], main b").count() == 0
+        assert page.evaluate("window.ran") is None
+
+    for selector in (".readout", ".readout .group", "#grid h3"):
+        stays_text(selector)
+    for name, selector in (("Runs", "#runs tbody"), ("Config", "#config tbody"), ("Media", "#media pre")):
+        page.get_by_role("button", name=name, exact=True).click()
+        stays_text(selector)
+    expect(page.locator("#media img")).to_have_js_property("naturalWidth", 20)
+    page.locator("#media-step").press("ArrowLeft")
+    expect(page.locator("#media img")).to_have_js_property("naturalWidth", 10)
+    expect(page.locator("#media pre")).to_have_text(f"{HOSTILE} 1")
+    assert query_of(page)["step"] == ["1"]
+
+    page.get_by_role("button", name="Snapshots").click()
+    stays_text("#snapshots")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="<b>last.pth").click()
+    assert Path(download.value.path()).read_bytes() == b"weights"
+
+    page.goto(plot_runs("work", "plot.html").absolute().as_uri())
+    stays_text(".legendtext")
+    expect(page.locator(".scatterlayer .js-line")).to_have_count(2)
+
+
+def test_themes_and_what_the_page_says_when_things_go_wrong(page):
+    write_run("work", "a", training())
+    with dashboard("work") as url:
+        page.goto(f"{url}/?tab=config&runs=gone&zoom=x&axis=y")
+        expect(page.get_by_role("alert")).to_contain_text("runs that are not here: gone")
+        expect(page.get_by_role("heading", name="No run is chosen")).to_be_visible()
+        expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 249)")
+        page.get_by_role("button", name="Dark theme").click()
+        page.reload()
+        expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 23)")
+        page.get_by_role("checkbox", name="a", exact=True).check()
+        expect(page.locator("#config table")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
+    expect(page.locator("#config table")).to_be_visible()
+    with dashboard("work", port=urlsplit(url).port):
+        expect(page.get_by_role("alert")).to_have_text("")
