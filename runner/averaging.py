@@ -81,13 +81,13 @@ class BaseAveragedModel(AveragedModel):
         averages, sources = pairing.averages, pairing.sources
         if pairing.buffers:
             averages, sources = list(averages), list(sources)
-            kept, copied = [], []
             for own_layer, layer, name in pairing.buffers:
                 own, buffer = getattr(own_layer, name), getattr(layer, name)
-                is_averaged = self.update_buffers and is_averageable(own)
-                (averages if is_averaged else kept).append(own)
-                (sources if is_averaged else copied).append(buffer if is_averaged else buffer.to(own.device))
-            blend(kept, copied, 1)
+                if self.update_buffers and is_averageable(own):
+                    averages.append(own)
+                    sources.append(buffer)
+                else:
+                    own.copy_(buffer.detach())
         is_due = self.steps % self.interval == 0
         if (
             is_due

@@ -85,6 +85,8 @@ class BaseRunner(HookRegistration, ABC):
         self._stop = StopVote()
         self._has_run = False
         self.is_running = False
+        self.batch_is_waiting = False
+        """A training batch has been fetched, and its step is yet to be made."""
 
     @property
     def model_name(self) -> str:
@@ -218,12 +220,14 @@ class BaseRunner(HookRegistration, ABC):
     def call_hook(self, fn_name: str, *args: Any) -> None:
         """Run a stage. The recorder is driven from here, so that a subclass's own `train` is logged too."""
         if fn_name == "after_train_iter":
+            self.batch_is_waiting = False
             self.recorder.record_outputs(self.outputs)
             if not self.by_epoch:
                 self.workflow.finish_unit()
             self.dispatcher.close(fn_name, self)
             self.recorder.end_step()
         elif fn_name == "before_train_iter":
+            self.batch_is_waiting = True
             self.dispatcher.call(fn_name, self)
             self.recorder.begin_step()
         elif fn_name == "after_train_epoch":
@@ -322,7 +326,7 @@ class BaseRunner(HookRegistration, ABC):
         """Let every clean-up run. The first failure of a run that was otherwise fine is raised at the end."""
         cause = error
         hooks = [method for _, method in self.dispatcher.calls("teardown")]
-        steps = [lambda *_: self.saver.close(), lambda *_: self.workflow.close(), *hooks]
+        steps: list[Callable[..., None]] = [lambda *_: self.saver.close(), *hooks]
         for step in steps:
             try:
                 step(self, _status_of(cause))
@@ -331,9 +335,11 @@ class BaseRunner(HookRegistration, ABC):
                     cause = failure
                 else:
                     self.logger.exception("A clean-up failed too")
-        self.resumed, self.is_running = None, False
+        self.resumed, self.is_running, self.batch_is_waiting = None, False, False
         status = _status_of(cause)
         self.recorder.close(status, cause if status == "failed" else None)
+        self.workflow.close()
+        self.data_loader = None
         if cause is not None and cause is not error:
             raise cause
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -65,8 +65,9 @@ class _Skipping:
 
     def _rest(self, items: Iterator[Any]) -> Iterator[Any]:
         deque(islice(items, self.count), maxlen=0)
+        first = [] if self.count else list(islice(items, 1))  # Samplers shuffle when first asked.
         self.then()
-        yield from items
+        yield from chain(first, items)
 
 
 def _skip_batches(loader: Any, count: int, then: Callable[[], None]) -> Any:
@@ -91,6 +92,11 @@ class IterLoader:
         self.position = 0
         self._batches: Iterator[Any] | None = None
         self._rng_at_pass_start: Mapping[str, Any] | None = None
+        self._final_state: dict[str, Any] | None = None
+
+    @property
+    def loader(self) -> Any:
+        return self._dataloader
 
     def __len__(self) -> int:
         return len(self._dataloader)  # type: ignore[arg-type]
@@ -107,7 +113,7 @@ class IterLoader:
 
     def rest_of_pass(self) -> Iterator[Any]:
         if self._batches is None:
-            self._batches = self._reopen() if self.position else self._open()
+            self._batches = self._reopen() if self.position or self._rng_at_pass_start else self._open()
         for batch in self._batches:
             self.position += 1
             yield batch
@@ -120,8 +126,9 @@ class IterLoader:
         self._batches = self._rng_at_pass_start = None
 
     def close(self) -> None:
-        """Let the workers of an unfinished pass go. The pass can be taken up again."""
-        self._batches = None
+        """Let go of the loader, whose workers stall if the cycle collector ends them. The place is kept."""
+        self._final_state = self.state_dict()
+        self._batches, self._dataloader = None, ()
 
     def _open(self) -> Iterator[Any]:
         self._rng_at_pass_start = capture_rng(generators_of(self._dataloader))
@@ -141,7 +148,7 @@ class IterLoader:
             restore_rng(now, generators)  # Prefetching repeated draws that were made before the save.
         return batches
 
-    def _iterate(self, loader: Any) -> Iterator[Any]:
+    def _iterate(self, loader: Iterable[Any]) -> Iterator[Any]:
         with shielded_workers(loader):
             persistent = getattr(self._dataloader, "persistent_workers", False)
             if not (persistent and self.epoch and isinstance(loader, DataLoader)):
@@ -155,7 +162,7 @@ class IterLoader:
                 loader.generator = own_generator
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        return self._final_state or {
             "epoch": self.epoch,
             "position": self.position,
             "length": length_of(self._dataloader),

@@ -15,8 +15,11 @@ class Phase:
     mode: str
     count: int
     """How many units it lasts: epochs or iterations, as the runner counts."""
-    loader: Any
     stream: IterLoader
+
+    @property
+    def loader(self) -> Any:
+        return self.stream.loader
 
 
 class Workflow:
@@ -50,9 +53,7 @@ class Workflow:
                 length_of(loader) != 0,
                 f"The {mode} loader has no batches. Is its dataset empty, or below one batch with drop_last?",
             )
-            phases.append(
-                Phase(mode, whole_number(f"The {mode} phase's count", count), loader, IterLoader(loader))
-            )
+            phases.append(Phase(mode, whole_number(f"The {mode} phase's count", count), IterLoader(loader)))
         return cls(phases)
 
     @property

@@ -193,7 +193,7 @@ class Resumption:
             self._stage = None  # That epoch starts again.
 
     def _place_stream(self, stream: IterLoader, saved: Mapping[str, Any], exact: bool) -> None:
-        length = length_of(stream._dataloader)
+        length = length_of(stream.loader)
         if saved["length"] != length:
             self._warn_inexact(
                 f"a loader had {saved['length']} batches and has {length}, so its pass starts again"
@@ -270,6 +270,14 @@ class Resumption:
         if not self.runner.by_epoch:
             self.runner.data_loader = stream
         self.finish_stage("after_train_iter")
+
+    def unfinished(self) -> dict[str, Any]:
+        """What is still owed, for a checkpoint that is saved before the run has taken it up."""
+        return (
+            {key: self.state[key] for key in ("stage", "owed", "outputs", "inner_iter")}
+            if self._stage
+            else {}
+        )
 
     def finish_stage(self, stage: str) -> None:
         """If the checkpoint was saved part of the way through `stage`, run the hooks that came after it."""

@@ -45,7 +45,7 @@ def hook_msgs(runner: Any) -> dict[str, Any]:
 
 
 def base_lrs(optimizer: Any) -> list[float]:
-    return [float(group.get("initial_lr", group["lr"])) for group in all_groups(optimizer)]
+    return [float(group["initial_lr" if "initial_lr" in group else "lr"]) for group in all_groups(optimizer)]
 
 
 class Saver:
@@ -173,7 +173,10 @@ class Saver:
         self.runner.call_hook("after_save_checkpoint", str(request.path))
 
     def _rank_state(self) -> dict[str, Any]:
-        streams = [phase.stream.state_dict() for phase in self.runner.workflow.phases]
+        flow = self.runner.workflow
+        streams = [phase.stream.state_dict() for phase in flow.phases]
+        if self.runner.batch_is_waiting and flow.current is not None:
+            streams[flow.index]["position"] = max(flow.current.stream.position - 1, 0)
         return {"rng": capture_rng(), "streams": streams}
 
     def _build(
@@ -200,6 +203,8 @@ class Saver:
             "hooks": {key: hook.state_dict() for key, hook in runner.dispatcher.stateful().items()},
             **request.shared,
         }
+        if runner.resumed is not None:
+            checkpoint["resume"] |= runner.resumed.unfinished()
         runner.call_hook("before_save_checkpoint", checkpoint)
         return checkpoint
 

@@ -80,7 +80,7 @@ class EMAHook(Hook):
             runner.logger.warning("EMAHook: small updates vanish in 16-bit weights. Keep weights in float32.")
         if (ddp := find_ddp(runner.model)) is not None:
             # They are equal on all ranks already, and DDP would broadcast them at every step.
-            getattr(ddp, "parameters_to_ignore", set()).update(self.param_ema_buffer.values())
+            ddp.parameters_to_ignore.update(self.param_ema_buffer.values())
         runner.eval_contexts.append(self.averaged)
 
     def _attach(self, module: nn.Module) -> None:

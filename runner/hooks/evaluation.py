@@ -38,7 +38,8 @@ def single_gpu_test(model: nn.Module, data_loader: Iterable[Any]) -> list[Any]:
             output = forward_batch(model, batch)
             output = output.cpu() if isinstance(output, torch.Tensor) else output
             is_per_sample = isinstance(output, Iterable) and not isinstance(output, Mapping)
-            results.extend(output if is_per_sample and getattr(output, "ndim", 1) else [output])
+            is_scalar = getattr(output, "ndim", None) == 0
+            results.extend(output if is_per_sample and not is_scalar else [output])
     return results
 
 
@@ -308,9 +309,9 @@ class DistEvalHook(EvalHook):
     def _test(self, runner: Any) -> Any:
         if self.broadcast_bn_buffer and runner.world_size > 1:
             for layer in runner.model.modules():
-                if isinstance(layer, _BatchNorm) and layer.track_running_stats:
-                    torch.distributed.broadcast(layer.running_mean, 0)
-                    torch.distributed.broadcast(layer.running_var, 0)
+                if isinstance(layer, _BatchNorm):
+                    for statistic in layer.buffers():
+                        torch.distributed.broadcast(statistic, 0)
         options = {"tmpdir": self.tmpdir, "gpu_collect": self.gpu_collect}
         taken = {name: value for name, value in options.items() if _takes(self.test_fn, name)}
         return self.test_fn(runner.model, self.dataloader, **taken)

@@ -29,15 +29,21 @@ def _training_bn_layers(model: nn.Module) -> list[Any]:
     ]
 
 
+def _reading(layer: Any) -> list[Tensor]:
+    """The layer's mean and variance, and a 1 that counts this reading."""
+    return [
+        value.double() for value in (layer.running_mean, layer.running_var, layer.running_mean.new_ones(()))
+    ]
+
+
 def _recompute(model: nn.Module, layers: list[Any], batches: Any) -> None:
     """Set each statistic to its mean over `batches` and over the ranks."""
     saved = [(layer.momentum, layer.num_batches_tracked.clone()) for layer in layers]
-    sums: dict[nn.Module, list[Tensor]] = {}
+    sums = {layer: [torch.zeros_like(value) for value in _reading(layer)] for layer in layers}
 
     def add(layer: Any, *_: object) -> None:
-        one = torch.ones((), device=layer.running_mean.device)
-        values = [value.double() for value in (layer.running_mean, layer.running_var, one)]
-        sums[layer] = [total + value for total, value in zip(sums.get(layer, (0, 0, 0)), values, strict=True)]
+        for total, value in zip(sums[layer], _reading(layer), strict=True):
+            total.add_(value)
 
     handles = [layer.register_forward_hook(add) for layer in layers]
     try:
@@ -50,9 +56,6 @@ def _recompute(model: nn.Module, layers: list[Any], batches: Any) -> None:
             handle.remove()
             layer.momentum = momentum
             layer.num_batches_tracked.copy_(tracked)
-    for layer in layers:
-        zeros = torch.zeros_like(layer.running_mean, dtype=torch.float64)
-        sums.setdefault(layer, [zeros, zeros.clone(), zeros.new_zeros(())])
     allreduce_params(total for layer in layers for total in sums[layer])
     for layer in layers:
         mean, variance, count = sums[layer]

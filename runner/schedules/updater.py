@@ -72,7 +72,7 @@ class ScheduleHook(Hook):
             self._warmup = Warmup(self.warmup, self.warmup_iters, self.warmup_ratio)
             if timeline.total_steps is not None and self.warmup_iters >= timeline.total_steps:
                 warnings.append(
-                    f"The warm-up lasts {self.warmup_iters} iterations, so it outlasts the run's {timeline.total_steps}."
+                    f"The warm-up lasts {self.warmup_iters} iterations and outlasts the run's {timeline.total_steps}."
                 )
         self.fit_curve(runner)
         total = timeline.total_epochs if self.by_epoch else timeline.total_steps
