@@ -14,7 +14,7 @@ def ui(
         ),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8765,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8050,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Another name that browsers may reach it by. May be repeated."),

@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import html
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import plotly.io
 
 from loggers.charts.curves import Line
-from loggers.charts.figure import Figure, Stroke
+from loggers.charts.figure import Figure, Plot, Stroke
 
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _GRID = {"gridcolor": "#e7eaf0", "zeroline": False}
+_CURSOR = {
+    "showspikes": True,
+    "spikemode": "across",
+    "spikethickness": 1,
+    "spikedash": "solid",
+    "spikecolor": "#667085",
+}
+_CONFIG = {
+    "responsive": True,
+    "displaylogo": False,
+    "modeBarButtons": [["toImage", "zoom2d", "pan2d", "resetScale2d"]],  # none that uploads the chart
+}
 _TITLE_SHARE = 0.17
 Spec = dict[str, Any]
 
@@ -25,9 +38,9 @@ def render(figure: Figure) -> bytes:
         "font": {"family": "system-ui, sans-serif", "color": "#1c2330"},
         "hovermode": "x",
         "hoversubplots": "axis",
-        "hoverlabel": {"namelength": -1},
+        "hoverlabel": {"namelength": -1, "bgcolor": "white", "font": {"size": 11}},
         "grid": {"rows": count, "columns": 1},
-        "xaxis": {**_GRID, "title": {"text": figure.axis_title}, "showspikes": True, "spikemode": "across"},
+        "xaxis": {**_GRID, **_CURSOR, "title": {"text": figure.axis_title}},
         "annotations": [],
         "shapes": [],
     }
@@ -40,7 +53,9 @@ def render(figure: Figure) -> bytes:
             "domain": [max(0.0, 1 - (row + 1) / count), top],
             "type": "log" if plot.log else "linear",
             "exponentformat": "e",
+            "minorloglabels": "complete",
             "hoverformat": ".5~g",
+            **_range_of_constant(plot),
         }
         title = f"<b>{_text(plot.title)}</b>"
         layout["annotations"].append(
@@ -52,11 +67,20 @@ def render(figure: Figure) -> bytes:
             layout["shapes"] += _marks(stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1)
     page: str = plotly.io.to_html(
         {"data": traces, "layout": layout},
-        config={"displaylogo": False, "responsive": True},
+        config=_CONFIG,
         include_plotlyjs=True,
         validate=False,
     )
     return page.encode()
+
+
+def _range_of_constant(plot: Plot) -> Spec:
+    """plotly would show a constant LR of 2e-7 on an axis from -1 to 1."""
+    lines = [line for stroke in plot.strokes for line in (stroke.curve.line, stroke.curve.planned) if line]
+    values = {y for line in lines for y in line.y if math.isfinite(y)}
+    if plot.log or len(values) != 1 or not (value := values.pop()):
+        return {}
+    return {"range": [value - abs(value) / 8, value + abs(value) / 8]}
 
 
 def _text(text: str) -> str:

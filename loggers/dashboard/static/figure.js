@@ -60,16 +60,22 @@ function marks(strokes, { runs, overview, first, last, stacked }) {
   ];
 }
 
-/** plotly would give a constant, such as a momentum of 0.9 or an LR of 1e-6, an axis from -1 to 1. */
-function constantRange(traces, log) {
+/** Where plotly's own choice would mislead or be hard to read. */
+function valueAxis(traces, log) {
   let [low, high] = [Infinity, -Infinity];
   for (const trace of traces) {
-    for (const y of trace.y)
+    for (const y of trace.y) {
       if (y !== null && (!log || y > 0)) [low, high] = [Math.min(low, y), Math.max(high, y)];
+    }
   }
-  if (!(high >= low) || high - low > Math.abs(high) * 1e-9 || high === 0) return { autorange: true };
-  const range = [high - Math.abs(high) / 8, high + Math.abs(high) / 8];
-  return { autorange: false, range: log ? range.map(Math.log10) : range };
+  // A constant, such as an LR of 2e-7, would get an axis from -1 to 1.
+  if (high >= low && high - low <= Math.abs(high) * 1e-9 && high !== 0) {
+    const range = [high - Math.abs(high) / 8, high + Math.abs(high) / 8];
+    return { autorange: false, range: log ? range.map(Math.log10) : range };
+  }
+  // Across a few powers of ten, a label for every digit would be a heap.
+  const decades = log ? Math.log10(high / low) : 0;
+  return { autorange: true, ...(decades > 0.7 && decades < 5 && { dtick: decades < 2 ? "D2" : 1 }) };
 }
 
 /** The ends are padded so that a point on either is drawn whole. */
@@ -100,11 +106,11 @@ export function figure(strokes, view) {
       title: { text: view.last ? view.overview.axisTitle : "", standoff: 5, font: { size: 11 } },
     },
     yaxis: {
-      ...constantRange(curves, view.log),
+      ...valueAxis(curves, view.log),
       type: view.log ? "log" : "linear",
       fixedrange: true,
       zeroline: false,
-      nticks: view.height > 150 ? 7 : 5,
+      nticks: (view.height > 150 ? 7 : 5) - (view.log ? 1 : 0),
       exponentformat: "e",
       minorloglabels: "complete",
       ticklabelstandoff: 4,

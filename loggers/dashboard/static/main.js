@@ -44,7 +44,7 @@ function showFrame() {
   showIfChanged(byId("welcome"), sources, () =>
     explanation(
       "No runs yet",
-      `A run appears here by itself as soon as it starts in ${sources}. To have something to look at:`,
+      `A run appears here by itself as soon as it starts in ${sources}. Or try:`,
       "hookline demo --out DIR\nhookline import old.log.json --out DIR",
     ),
   );

@@ -257,6 +257,7 @@ def test_users_text_stays_text_and_media_and_snapshots_can_be_had(page, visit):
     page.goto(plot_runs("work", "plot.html").absolute().as_uri())
     stays_text(".legendtext")
     expect(page.locator(".scatterlayer .js-line")).to_have_count(2)
+    assert page.locator(".js-plotly-plot").evaluate("plot => plot.layout.yaxis.range[1]") < 0.2
 
 
 def test_themes_and_what_the_page_says_when_things_go_wrong(page):
