@@ -1,0 +1,170 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from loggers import StoreBackend, pull_checkpoint, read_run
+from loggers.adapters.transformers import HooklineCallback
+from loggers.digest import digest_path
+from loggers.journal.folder import find_runs
+from loggers.testing import MemoryBackend
+from tests.support.transformers_models import MISHAPS, Witness, fail, trainer
+
+
+@pytest.fixture(autouse=True)
+def own_signal_handlers():
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    terminate = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, terminate)
+
+
+@pytest.fixture(scope="module")
+def ended_processes(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("processes")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    program = [sys.executable, "-m", "tests.support.transformers_models", str(port)]
+    subprocess.run(
+        program, cwd=folder, env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}, check=True
+    )
+    return folder
+
+
+def history(trained, name):
+    return [(row["step"], row[name]) for row in trained.state.log_history if name in row]
+
+
+def test_metrics_arguments_and_the_rates_of_every_step(caplog):
+    memory, witness = MemoryBackend(), Witness()
+    trained = trainer(HooklineCallback(backends=[memory]), witness, groups=True, hub_token="hf_private")
+    result = trained.train()
+
+    points, record = memory.points, read_run("out")
+    assert list(witness.used) == list(range(1, 13))
+    for number, group in enumerate(["body", "head"]):
+        used = [(step, *groups[number]) for step, groups in witness.used.items()]
+        assert points[f"learning_rate/{group}"] == [(step, rate) for step, rate, _ in used]
+        assert points[f"momentum/{group}"] == [(step, momentum) for step, _, momentum in used]
+    assert [step for step, _ in points["train/loss"]] == [3, 6, 9, 12]
+    assert points["train/loss"] == history(trained, "loss")
+    assert points["train/mean_loss"] == [(12, result.training_loss)]
+    assert points["val/score"] == [(4, 0.25), (8, 0.75), (12, 0.5)]
+    assert record.series("learning_rate").epochs.tolist() == [1] * 4 + [2] * 4 + [3] * 4
+    assert (record.config["warmup_steps"], record.config["model"]["hidden_size"]) == (2, 4)
+    assert "hf_private" not in str(record.config)
+    assert (record.status, record.plan.total_steps, record.plan.warmup_steps) == ("finished", 12, 2)
+    assert "hookline" not in [each.name for each in caplog.records]
+
+
+def test_logging_by_epoch_with_accumulation_keeps_the_rates_that_were_used():
+    witness = Witness()
+    trainer(HooklineCallback(), witness, logging_strategy="epoch", gradient_accumulation_steps=2).train()
+    rates = [groups[0][0] for groups in witness.used.values()]
+    assert read_run("out").scalars("learning_rate") == ([1, 2, 3, 4, 5, 6], rates)
+
+
+def test_checkpoint_folders_reach_the_store_though_the_trainer_deletes_them():
+    callback = HooklineCallback(backends=[StoreBackend(store="store", checkpoints="all")])
+    trainer(callback, save_total_limit=1).train()
+
+    tags = [(each.name, each.tags) for each in read_run("out").checkpoints]
+    assert tags == [
+        ("checkpoint-4", ["last", "best"]),
+        ("checkpoint-8", ["last", "best"]),
+        ("checkpoint-12", ["last"]),
+    ]
+    for tag in ("best", "last"):
+        pull_checkpoint(callback.run.path, tag, source="store", which=tag)
+    assert digest_path(Path("best")) == digest_path(Path("out/checkpoint-8"))
+    assert not Path("out/checkpoint-12").exists()
+    assert '"global_step": 12' in Path("last/trainer_state.json").read_text()
+
+
+@pytest.mark.parametrize("restore", [False, True])
+def test_a_resume_continues_the_run_and_supersedes_its_tail(restore):
+    first, second = Witness({8: fail}), Witness()
+    with pytest.raises(RuntimeError), HooklineCallback() as callback:
+        trainer(callback, first).train()
+    resumed = trainer(HooklineCallback(), second, restore_callback_states_from_checkpoint=restore)
+    resumed.train(resume_from_checkpoint=True)
+
+    record = read_run("out")
+    assert len(find_runs("out")) == 1
+    assert (record.status, [each.step for each in record.resumes]) == ("finished", [4])
+    assert record.scalars("learning_rate")[1] == [
+        groups[0][0] for groups in (first.used | second.used).values()
+    ]
+    assert list(zip(*record.scalars("train/loss"), strict=True)) == history(resumed, "loss")
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("exception", "failed"), ("ctrl-c", "interrupted"), ("sigterm", "interrupted")]
+)
+def test_a_block_closes_the_run_at_once_with_its_true_status(name, status):
+    with pytest.raises((RuntimeError, KeyboardInterrupt, SystemExit)), HooklineCallback() as callback:
+        trainer(callback, Witness({6: MISHAPS[name]})).train()
+    assert (read_run("out").status, read_run("out").last_step) == (status, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [("exception", "failed"), ("caught", "failed"), ("ctrl-c", "interrupted"), ("sigterm", "interrupted")],
+)
+def test_without_a_block_the_end_of_the_process_sets_the_status(ended_processes, name, status):
+    record = read_run(ended_processes / name)
+    assert (record.status, record.last_step) == (status, 5)
+
+
+def test_of_two_ranks_only_the_first_writes(ended_processes):
+    record = read_run(ended_processes / "ranks")
+    assert [run.attempts() for run in find_runs(ended_processes / "ranks")] == [[1]]
+    assert (record.status, [each.step for each in record.checkpoints]) == ("finished", [2, 4, 6])
+
+
+@pytest.mark.parametrize("save_strategy", ["no", "epoch"])
+def test_the_trainers_own_answer_to_sigterm_is_an_interruption_with_a_checkpoint(save_strategy):
+    def preempt():
+        (manager,) = [
+            each.jit_manager for each in preempted.callback_handler.callbacks if hasattr(each, "jit_manager")
+        ]
+        manager.kill_wait = 0
+        signal.raise_signal(signal.SIGTERM)
+        while not manager.is_checkpoint_requested:
+            time.sleep(0.01)
+
+    options = {"enable_jit_checkpoint": True, "save_strategy": save_strategy}
+    preempted = trainer(HooklineCallback(), Witness({6: preempt}), **options)
+    preempted.train()
+    record = read_run("out")
+    assert (record.status, record.checkpoints[-1].name) == ("interrupted", "checkpoint-6")
+
+    trainer(HooklineCallback(), enable_jit_checkpoint=True).train(resume_from_checkpoint=True)
+    assert (read_run("out").id, read_run("out").status) == (record.id, "finished")
+
+
+def test_evaluation_before_and_prediction_after_training_join_the_run():
+    trained = trainer(HooklineCallback(), num_train_epochs=1)
+    trained.evaluate()
+    trained.train()
+    trained.predict(trained.eval_dataset)
+
+    record = read_run("out")
+    assert (len(find_runs("out")), record.status) == (1, "finished")
+    assert record.scalars("val/score")[0] == [0, 4]
+    assert record.scalars("test/score")[0] == [4]
+
+
+def test_training_again_after_a_caught_failure_closes_the_first_run_as_failed():
+    callback = HooklineCallback()
+    with pytest.raises(RuntimeError):
+        trainer(callback, Witness({2: fail})).train()
+    failed = callback.run.path
+    trainer(callback, num_train_epochs=1).train()
+    assert (read_run(failed).status, read_run(callback.run.path).status) == ("failed", "finished")
