@@ -8,17 +8,20 @@ from __future__ import annotations
 import math
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from loggers.backends.base import Backend, Context
 from loggers.errors import RejectedError
 from loggers.events import Config, Event, Scalars, Status, Text
+from loggers.journal.folder import is_safe_name
 from loggers.plain import flatten
 
 # The SDK would describe the courier's console, arguments and repository as if they were the trainer's.
+_FRAMEWORKS = ("detect_repository", "hydra", "joblib", "matplotlib", "tensorflow", "tensorboard", "pytorch")
 _DETACHED = {
     "auto_connect_arg_parser": False,
-    "auto_connect_frameworks": {"detect_repository": False},
+    "auto_connect_frameworks": dict.fromkeys(_FRAMEWORKS, False),
     "auto_connect_streams": False,
     "auto_resource_monitoring": False,
     "reuse_last_task_id": False,
@@ -39,6 +42,12 @@ def end_task(task: Any, status: Status) -> None:
         task.mark_stopped(status_message=status, force=True)
 
 
+def _discard_session(sessions: Path, task_id: str) -> None:
+    if is_safe_name(task_id) and (sessions / task_id).is_dir():
+        shutil.rmtree(sessions / task_id)
+        (sessions / f"{task_id}.zip").unlink(missing_ok=True)
+
+
 class ClearMLBackend(Backend, kw_only=True):
     init_kwargs: dict[str, Any] = {}
     """For `clearml.Task.init`."""
@@ -51,14 +60,16 @@ class ClearMLBackend(Backend, kw_only=True):
         from clearml import Task
 
         self._state = state = context.state
+        self._sent: set[tuple[int, str]] = set()
         if abandoned := vars(self).pop("_task", None):
             abandoned.close()
-        if unfinished := state.pop("unfinished", None):
-            shutil.rmtree(unfinished, ignore_errors=True)
+        Task.set_random_seed(None)
+        Task._report_subprocess_enabled = False  # it would fork the courier, with its threads and its locks
         arguments = {"project_name": "hookline", "task_name": context.name} | _DETACHED | self.init_kwargs
         self._task = task = Task.init(**arguments | continuing(state.get("id"), Task.is_offline()))
         if Task.is_offline():
-            state["unfinished"] = str(task.get_offline_mode_folder())
+            _discard_session(Path(task.get_offline_mode_folder()).parent, state.get("unfinished", ""))
+            state["unfinished"] = task.id
         else:
             state["id"] = task.id
         task.set_parameter("hookline/run", context.run_id)
@@ -68,11 +79,14 @@ class ClearMLBackend(Backend, kw_only=True):
         if not all(math.isfinite(value) for row in rows for value in row.by_tag().values()):
             raise RejectedError("ClearML would show NaN and infinity as 0")
         logger = self._task.get_logger()
+        self._sent = {key for key in self._sent if key[0] >= events[0].seq}
         for event in events:
             match event:
                 case Scalars():
                     for tag, value in event.by_tag().items():
-                        logger.report_scalar(tag, tag, value, event.step)
+                        if (event.seq, tag) not in self._sent:
+                            logger.report_scalar(tag, tag, value, event.step)
+                            self._sent.add((event.seq, tag))
                 case Text():
                     logger.report_text(f"{event.tag} at step {event.step}: {event.text}", print_console=False)
                 case Config():

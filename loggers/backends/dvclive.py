@@ -71,7 +71,8 @@ class DvcliveBackend(Backend, kw_only=True):
                 Path(f"{above}.tsv").exists() for above in path.parents[: tag.count("/")]
             ):
                 raise RejectedError(f"DVCLive cannot hold {tag!r} beside a name that it extends or shortens")
-            self._live.log_metric(tag, value)
+            if self._state.get("kept", {}).get(f"{tag}.tsv") != row.step:
+                self._live.log_metric(tag, value)
             if row.between_steps and tag not in row.schedule:
                 self._state.setdefault("shown_later", {})[f"{tag}.tsv"] = 1
 
@@ -87,12 +88,14 @@ class DvcliveBackend(Backend, kw_only=True):
                 os.truncate(self._metrics / name, self._state["sizes"][name])
 
     def _drop_after(self, step: int) -> None:
+        """A validation of `step` itself is shown one step later. It stays, and is not written a second time."""
+        kept = self._state["kept"] = {}
         for name in self._sizes():
             last = step + self._state.get("shown_later", {}).get(name, 0)
             with (self._metrics / name).open("r+b") as file:
                 size = len(file.readline())
                 for line in file:
-                    if not line.endswith(b"\n") or int(line.split(b"\t")[-2]) > last:
+                    if not line.endswith(b"\n") or (at := int(line.split(b"\t")[-2])) > last:
                         break
-                    size += len(line)
+                    size, kept[name] = size + len(line), at
                 file.truncate(size)

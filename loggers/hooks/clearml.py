@@ -52,6 +52,7 @@ class ClearMLLoggerHook(TrackerHook):
         users_task = tasks.current_task()
         arguments = dict(self.init_kwargs or {})
         if users_task is None:
+            tasks.set_random_seed(None)  # or `init` would seed torch anew, and change the training
             arguments |= continuing(memory.get("id"), tasks.is_offline())
         self.task = tasks.init(**arguments)  # with a task open, this returns that task
         self.task_logger = self.task.get_logger()

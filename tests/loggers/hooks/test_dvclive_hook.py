@@ -1,0 +1,69 @@
+"""DVCLive's own files, written through the hook and through `Run`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from loggers import DvcliveBackend, DvcliveLoggerHook, Run, read_run
+from tests.support.dvclive_files import dvclive_points
+from tests.support.training import make_loader, make_runner, train
+
+
+def hooked_runner(hook, max_epochs=2, **options):
+    runner = make_runner(max_epochs=max_epochs, **options)
+    runner.register_training_hooks(None, {}, {"interval": 1})
+    runner.register_hook(hook, "VERY_LOW")
+    return runner
+
+
+@pytest.mark.parametrize("delivery", ["process", "inline"])
+def test_training_rows_validation_rows_and_the_model_file(delivery):
+    hook = DvcliveLoggerHook("models/net.pth", interval=2, dir="live", dvcyaml=False, delivery=delivery)
+    hooked_runner(hook).run([make_loader(), make_loader()], [("train", 1), ("val", 1)])
+
+    points, (_, losses) = dvclive_points("live"), read_run("work").scalars("train/loss")
+    assert points["train/loss"] == [(n, pytest.approx(sum(losses[n - 2 : n]) / 2)) for n in (2, 4, 6, 8)]
+    assert [step for step, _ in points["val/loss"]] == [5, 9]
+    assert json.loads(Path("live/metrics.json").read_text())["train"]["loss"] == points["train/loss"][-1][1]
+    assert torch.load("models/net.pth", weights_only=False)["meta"]["epoch"] == 2
+    assert not Path("dvc.yaml").exists()
+
+
+def test_a_live_of_your_own_is_written_to_and_left_open(mocker):
+    from dvclive import Live
+
+    live = Live("mine")
+    end = mocker.spy(live, "end")
+    train(hooked_runner(DvcliveLoggerHook(interval=4, dvclive=live)))
+    assert dvclive_points("mine")["learning_rate"] == [(4, 0.1), (8, 0.1)]
+    assert end.call_count == 0
+
+
+def test_a_resume_drops_the_abandoned_tail_and_keeps_the_checkpoints_validation():
+    flow = [make_loader(), make_loader()], [("train", 1), ("val", 1)]
+    hooked_runner(DvcliveLoggerHook(interval=2)).run(*flow)
+    resumed = hooked_runner(DvcliveLoggerHook(interval=2), max_epochs=3)
+    resumed.resume("work/epoch_1.pth")
+    resumed.run(*flow)
+
+    points = dvclive_points("dvclive")
+    assert [step for step, _ in points["train/loss"]] == [2, 4, 6, 8, 10, 12]
+    assert [step for step, _ in points["val/loss"]] == [5, 9, 13]
+
+
+def test_config_and_images_arrive_and_impossible_names_are_reported(caplog):
+    with Run("work", [DvcliveBackend()], config={"model": {"depth": 3}}, delivery="process") as run:
+        run.log({"loss": 1.0, "loss/part": 2.0, "step": 3.0, "../../../../outside": 4.0}, 1)
+        run.log_image("input", np.zeros((4, 4)))
+
+    assert dvclive_points("dvclive") == {"train/loss": [(1, 1.0)]}
+    assert yaml.safe_load(Path("dvclive/params.yaml").read_text()) == {"model": {"depth": 3}}
+    assert Path("dvclive/plots/images/train/input/1.png").is_file()
+    assert not list(Path().rglob("outside*"))
+    assert all(
+        f"skipped 'train/{name}'" in caplog.text for name in ("loss/part", "step", "../../../../outside")
+    )
