@@ -1,0 +1,143 @@
+"""The installed product, in fresh environments that cannot see the checkout.
+
+To stay quick and offline, they borrow their third-party packages from the environment that runs the tests.
+"""
+
+import csv
+import json
+import shutil
+import sys
+import sysconfig
+import venv
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from loggers import Run
+from tests.support.programs import run_program
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = ("hookline", "loggers", "runner")
+PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    """Built by way of the source distribution."""
+    folder = tmp_path_factory.mktemp("dist")
+    run_program(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def closure(project, extra):
+    """The installed distributions that `project[extra]` declares, directly or not."""
+    found, seen, todo = {}, set(), [("hookline", ""), ("hookline", extra)]
+    while todo:
+        name, extra = todo.pop()
+        if (name, extra) in seen:
+            continue
+        seen.add((name, extra))
+        distribution = project if name == "hookline" else found.setdefault(name, metadata.distribution(name))
+        for needed in map(Requirement, distribution.requires or []):
+            if needed.marker is None or needed.marker.evaluate({"extra": extra}):
+                todo += [(canonicalize_name(needed.name), each) for each in ("", *needed.extras)]
+    return found.values()
+
+
+class Environment:
+    """A venv with `what` installed, and links to the declared dependencies and nothing else."""
+
+    def __init__(self, folder, what, extra=""):
+        venv.create(folder, symlinks=True)
+        self.bin = folder / "bin"
+        self.site = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+        run_program(*PIP, "--python", self.bin / "python", "install", "--no-index", "--no-deps", what)
+        (project,) = metadata.distributions(name="hookline", path=[str(self.site)])
+        for distribution in closure(project, extra):
+            self._borrow(distribution)
+
+    def _borrow(self, distribution):
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (self.site / top).exists():
+                (self.site / top).symlink_to(distribution.locate_file(top))
+
+    def run(self, program, *arguments, **options):
+        return run_program(self.bin / program, *arguments, **options)
+
+    def origin(self, module):
+        code = f"from importlib.util import find_spec; print(getattr(find_spec({module!r}), 'origin', ''))"
+        return self.run("python", "-c", code).stdout.strip()
+
+
+def contents(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_the_wheel_has_every_file_of_the_packages_and_no_other(source, wheel):
+    files = {
+        str(path.relative_to(source))
+        for name in PACKAGES
+        for path in (source / name).rglob("*")
+        if path.is_file()
+    }
+    assert {name for name in contents(wheel) if ".dist-info/" not in name} == files
+
+
+def test_the_demo_runs_from_the_wheel_with_the_demo_extra(wheel, tmp_path):
+    environment = Environment(tmp_path / "venv", wheel, "demo")
+    for package in PACKAGES:
+        assert environment.origin(package) == str(environment.site / package / "__init__.py")
+    assert environment.origin("lightning") == ""
+
+    result = environment.run("hookline", "demo", "--out", "demo", "--epochs", "2")
+    assert "not delivered" not in result.stdout + result.stderr
+    runs = json.loads(environment.run("hookline", "runs", "demo", "--json").stdout)
+    assert [run["status"] for run in runs] == ["finished"] * 3
+
+
+def test_a_git_url_installs_the_same_files(source, wheel, tmp_path):
+    clone = shutil.copytree(source, tmp_path / "repository")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Release"]):
+        run_program("git", *identity, *command, cwd=clone)
+    # As `pip install` does, but in two steps, so that the build can use the hatchling that is here.
+    run_program(*PIP, "wheel", "--no-index", "--no-deps", "--no-build-isolation", f"git+{clone.as_uri()}")
+    (built,) = tmp_path.glob("*.whl")
+
+    assert contents(built) == contents(wheel)
+    assert "demo" in Environment(tmp_path / "venv", built).run("hookline", "--help").stdout
+
+
+def test_the_core_alone_lists_reads_and_exports_runs(wheel, tmp_path):
+    environment = Environment(tmp_path / "venv", wheel)
+    assert environment.origin("loggers") == str(environment.site / "loggers/__init__.py")
+    assert [environment.origin(name) for name in ("torch", "mlflow", "wandb", "tensorboard")] == [""] * 4
+    with Run("work", ()) as run:
+        run.log({"loss": 0.5}, 1)
+        run.log({"loss": 0.25}, 2)
+
+    (listed,) = json.loads(environment.run("hookline", "runs", "work", "--json").stdout)
+    assert (listed["id"], listed["status"]) == (run.id, "finished")
+    read = "import loggers; print(loggers.read_run('work').scalars('train/loss'))"
+    assert environment.run("python", "-c", read).stdout.strip() == "([1, 2], [0.5, 0.25])"
+    rows = csv.DictReader(environment.run("hookline", "export", "work").stdout.splitlines())
+    assert [(row["step"], row["value"]) for row in rows] == [("1", "0.5"), ("2", "0.25")]
+
+    refused = environment.run("python", "-c", "import loggers; loggers.Run('work', ['mlflow'])", status=1)
+    assert "pip install mlflow" in refused.stderr
