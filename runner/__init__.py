@@ -18,6 +18,8 @@ from runner.checkpoint.loading import (
     load_state_dict,
 )
 from runner.checkpoint.search import find_latest_checkpoint
+from runner.config.loading import load_config
+from runner.config.schedule import preview_config
 from runner.data import IterLoader
 from runner.dist import allreduce_grads, allreduce_params, get_dist_info, init_dist, master_only
 from runner.epoch_based import EpochBasedRunner, Runner
@@ -191,10 +193,12 @@ __all__ = [
     "get_time_str",
     "init_dist",
     "load_checkpoint",
+    "load_config",
     "load_state_dict",
     "master_only",
     "multi_gpu_test",
     "obj_from_dict",
+    "preview_config",
     "preview_schedule",
     "save_checkpoint",
     "set_random_seed",

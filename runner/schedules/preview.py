@@ -126,7 +126,7 @@ def preview_schedule(
     values = {tag: row for hook in hooks for tag, row in trace(hook, optimizer, steps).items()}
     if momentum_config is None:
         for name, one in named_optimizers(optimizer).items():
-            if (constant := get_momentum(one.param_groups[0])) is not None:
+            if constant := get_momentum(one.param_groups[0]):
                 values[f"momentum/{name}" if name else "momentum"] = [constant] * len(steps)
                 if constant >= 1:
                     warnings.append(f"momentum: It is {constant:g}; at 1 or above, training diverges.")

@@ -1,0 +1,91 @@
+"""`hookline schedule`"""
+
+import csv
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from runner import SchedulePreview
+
+_MAX_CSV_STEPS = 10_000_000
+
+
+def schedule(
+    configs: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="CONFIG...", help="YAML, JSON, TOML or Python files. Python files are executed."
+        ),
+    ],
+    iters_per_epoch: Annotated[
+        int | None, typer.Option(min=1, help="The length of the train loader.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the curves in a .png, .svg or .html file.")] = None,
+    log: Annotated[bool, typer.Option("--log", help="Draw the LR on a log scale.")] = False,
+    csv_file: Annotated[Path | None, typer.Option("--csv", help="Write every iteration's values.")] = None,
+) -> None:
+    """Show the LR and momentum that a config will train with. Several configs are overlaid."""
+    from hookline.terminal import print_table, printable
+    from loggers.errors import ArgumentError
+    from runner import preview_config
+
+    previews = {str(path): preview_config(path, iters_per_epoch=iters_per_epoch) for path in configs}
+    if csv_file is not None:
+        if any(csv_file.resolve() == path.resolve() for path in configs):
+            raise ArgumentError(f"--csv would overwrite the config {csv_file}. Name another file.")
+        if max(preview.total_steps for preview in previews.values()) > _MAX_CSV_STEPS:
+            raise ArgumentError(f"--csv writes at most {_MAX_CSV_STEPS:,} iterations a config. Use --plot.")
+
+    headers = ["config", "value", "start", "peak", "at iteration", "lowest", "end", "warm-up", "length"]
+    print_table(headers, (row for label, preview in previews.items() for row in _summary(label, preview)))
+    for label, preview in previews.items():
+        for warning in preview.warnings:
+            typer.echo(printable(f"warning: {label}: {warning}"), err=True)
+
+    if plot is not None:
+        from loggers.charts import plot_curves
+
+        curves = {label: preview.curves() for label, preview in previews.items()}
+        rates = {tag for by_tag in curves.values() for tag in by_tag if tag.startswith("learning_rate")}
+        typer.echo(f"Wrote {plot_curves(curves, plot, log=sorted(rates) if log else ())}")
+    if csv_file is not None:
+        for label, preview in previews.items():
+            if len(preview.steps) < preview.total_steps:
+                previews[label] = preview_config(label, iters_per_epoch=iters_per_epoch, points=None)
+        _write_csv(previews, csv_file)
+        typer.echo(f"Wrote {csv_file}")
+
+
+def _span(steps: int, steps_per_epoch: int | None) -> str:
+    return f"{steps} iters" + (f" ({steps / steps_per_epoch:.4g} epochs)" if steps_per_epoch else "")
+
+
+def _summary(label: str, preview: "SchedulePreview") -> list[list[str]]:
+    warmup = _span(preview.warmup_steps, preview.steps_per_epoch) if preview.warmup_steps else "none"
+    spans = [warmup, _span(preview.total_steps, preview.steps_per_epoch)]
+    rows = []
+    for tag, values in preview.values.items():
+        start, peak, lowest, end = (
+            f"{value:.4g}" for value in (values[0], max(values), min(values), values[-1])
+        )
+        rows.append(
+            [label, tag, start, peak, str(preview.steps[values.index(max(values))]), lowest, end, *spans]
+        )
+        label, spans = "", ["", ""]
+    return rows
+
+
+def _write_csv(previews: Mapping[str, "SchedulePreview"], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["config", "tag", "step", "epoch", "value"])
+        for label, preview in previews.items():
+            # As a path it means the same, and a spreadsheet cannot take it for a formula.
+            name = label if label[0].isalnum() or label[0] in "./" else f"./{label}"
+            epochs = preview.epochs or [""] * len(preview.steps)
+            for tag, values in preview.values.items():
+                writer.writerows((name, tag, *row) for row in zip(preview.steps, epochs, values, strict=True))

@@ -1,0 +1,1 @@
+"""Reading training configs: YAML, JSON, TOML and mmcv's Python files."""
