@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from hookline.commands import demo, export, import_logs, plot, pull, runs, store, sync, ui
+from hookline.commands import demo, export, import_logs, plot, pull, runs, schedule, store, sync, ui
 from loggers.errors import HooklineError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(sync.sync)
 app.command()(pull.pull)
 app.command()(ui.ui)
 app.command()(plot.plot)
+app.command()(schedule.schedule)
 app.command()(export.export)
 app.command("import")(import_logs.import_logs)
 app.add_typer(store.app, name="store")

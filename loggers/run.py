@@ -241,14 +241,14 @@ class Run:
     ) -> None:
         """Announce a saved file or folder. Its bytes are kept until they are delivered.
 
-        They are copied, unless the file system can clone them. Pass `link=True` for a hard link, which costs
-        nothing, if you never write to this file again except by renaming another over it.
+        If a backend takes checkpoints they are copied, unless the file system can clone them. Pass `link=True`
+        for a hard link, which costs nothing, if you only ever replace this file by renaming another over it.
         """
         with self._attempt(f"the checkpoint {path}") as is_open:
             if not (is_open and (session := self._session)):
                 return
             source, work_dir = Path(os.path.abspath(path)), session.folder.work_dir
-            file = staging.stage(session.folder, source, link=link)
+            size, file = size_of(source), session.keep_checkpoint(source, link=link)
             session.flush()  # so that the newest rows have left their device
             step = self._step(step, path)
             rows = [row for row in list(self._newest.values()) if row.step == step and row.mode != "system"]
@@ -258,7 +258,7 @@ class Run:
                 epoch=None if epoch is None else int(epoch),
                 file=file,
                 path=clean(str(source.relative_to(work_dir) if source.is_relative_to(work_dir) else source)),
-                size=size_of(session.folder.path / file),
+                size=size,
                 tags=[tag for tag, given in (("last", last), ("best", best)) if given],
                 metrics={tag: float(to_number(v)) for row in rows for tag, v in row.by_tag().items()},
             )

@@ -8,9 +8,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from loggers import notices
+from loggers import notices, staging
 from loggers.backends.base import Backend
 from loggers.courier.backlog import backlog
 from loggers.courier.immediate import Immediate
@@ -48,6 +49,8 @@ class Session:
         self._closed = threading.Event()
         self._once = notices.Once()
         self._immediate = [Immediate(self.folder, self.start, *each) for each in immediate.items()]
+        self._has_taker = any(backend.checkpoints for backend in (*immediate.values(), *couriered.values()))
+        self._hasher = ThreadPoolExecutor(1, "hookline-hasher")
         self._supervisor = self._janitor = None
         if couriered or system_interval:
             attempt = self.start.attempt
@@ -74,6 +77,25 @@ class Session:
             else:
                 self._in_flight.append((event, transfer))
                 self._land(wait=len(self._in_flight) > _MAX_ROWS_IN_FLIGHT)
+
+    def keep_checkpoint(self, source: Path, *, link: bool) -> str:
+        """Stage `source`. If that takes a copy which nobody waits for, only note its digest, for a later replay."""
+        if link or self._has_taker or not source.is_relative_to(self.folder.work_dir):
+            return staging.stage(self.folder, source, link=link)
+        place, version = staging.new_place(staging.STAGED, source.name), staging.version_of(source)
+
+        def note_digest() -> None:
+            try:
+                sha256 = staging.digest(source)
+                if staging.version_of(source) == version:
+                    staging.leave_digest(self.folder, place, sha256)
+            except FileNotFoundError:
+                pass  # pruned already, so there is nothing to replay
+            except OSError as error:
+                self._once.warn("digest", f"{source} could not be hashed: {notices.describe(error)}")
+
+        self._hasher.submit(note_digest)
+        return place
 
     def flush(self) -> None:
         """Put everything so far on the disk itself."""
@@ -147,6 +169,7 @@ class Session:
             notices.warn(f"the journal could not be closed: {notices.describe(error)}")
         for destination in self._immediate:
             destination.deliver(end)
+        self._hasher.shutdown()
         if self._janitor:
             self._janitor.sweep()
         if self._supervisor:

@@ -11,7 +11,7 @@ import shutil
 import threading
 from pathlib import Path, PurePosixPath
 
-from loggers.digest import digest_path
+from loggers.digest import digest_path, files_below
 from loggers.errors import FormatError
 from loggers.events import Checkpoint
 from loggers.journal.folder import RunFolder, resolve_inside
@@ -25,11 +25,15 @@ _FICLONE = 0x40049409
 _hashing = threading.Lock()
 
 
+def new_place(area: str, name: str) -> str:
+    """A path for `name` that nothing else has, relative to the run's folder."""
+    return f"{area}/{secrets.token_hex(6)}/{name}"
+
+
 def reserve(folder: RunFolder, area: str, name: str) -> str:
-    """A new place for `name`, relative to the run's folder."""
-    slot = f"{area}/{secrets.token_hex(6)}"
-    (folder.path / slot).mkdir(parents=True)
-    return f"{slot}/{name}"
+    place = new_place(area, name)
+    (folder.path / place).parent.mkdir(parents=True)
+    return place
 
 
 def stage(folder: RunFolder, source: Path, area: str = STAGED, *, link: bool = False) -> str:
@@ -66,15 +70,12 @@ def slot_of(relative: str) -> str:
 
 def digest(path: Path) -> str:
     """Hashes a file once, however many destinations ask."""
-    if path.is_dir():
-        return digest_path(path)
-    stat = path.stat()
     with _hashing:
-        return _digest_version(path, stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        return _digest_version(path, *version_of(path))
 
 
 @functools.lru_cache(maxsize=64)
-def _digest_version(path: Path, *version: int) -> str:
+def _digest_version(path: Path, *version: tuple[int, int, int]) -> str:
     return digest_path(path)
 
 
@@ -93,12 +94,22 @@ def locate(folder: RunFolder, checkpoint: Checkpoint) -> Path | None:
         return None
 
 
+def version_of(path: Path) -> list[tuple[int, int, int]]:
+    """Changes whenever a file, or any file of a folder, is written or replaced."""
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, files_below(path))]
+
+
+def leave_digest(folder: RunFolder, file: str, sha256: str) -> None:
+    """Lets `locate` recognise the original of a checkpoint that has no staged copy."""
+    receipt = folder.inside(f"{_DIGESTS}/{slot_of(file)}")
+    receipt.parent.mkdir(exist_ok=True)
+    receipt.write_text(sha256)
+
+
 def free(folder: RunFolder, slot: str, checkpoint: Checkpoint | None = None) -> None:
-    """Remove a staged copy. A checkpoint leaves its digest, by which `locate` knows the original."""
+    """Remove a staged copy."""
     if checkpoint and (folder.work_dir / checkpoint.path).exists():
-        receipt = folder.inside(f"{_DIGESTS}/{slot}")
-        receipt.parent.mkdir(exist_ok=True)
-        receipt.write_text(digest(folder.inside(checkpoint.file)))
+        leave_digest(folder, checkpoint.file, digest(folder.inside(checkpoint.file)))
     # Renamed first, so that nobody uploads half a folder.
     doomed = folder.inside(f"{STAGED}/{slot}").rename(folder.inside(f"{STAGED}/freed-{secrets.token_hex(6)}"))
     shutil.rmtree(doomed)

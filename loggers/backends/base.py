@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 import msgspec
 
 from loggers.errors import ArgumentError
-from loggers.events import Event, Status
+from loggers.events import Checkpoint, Event, Status
 
 CheckpointPolicy = Literal["last", "best", "all"] | None
 
@@ -38,7 +38,7 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     """A destination for events. Annotated class attributes are its options, and must be plain data.
 
     `write` can be called again with events that an earlier call stored in whole or in part. To store each once,
-    compare `event.seq` with what you hold, or keep your position in `context.state`.
+    keep your position in `context.state`, or key what you hold by `event.seq` and tag.
 
     Any exception means "try again later", except `RejectedError` and `BlockedError`.
     """
@@ -80,6 +80,8 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
             raise ArgumentError(
                 f"{kind}: checkpoints must be 'last', 'best', 'all' or None, not {self.checkpoints!r}"
             )
+        if self.checkpoints and Checkpoint not in self.holds:
+            raise ArgumentError(f"{kind} cannot hold checkpoints; leave `checkpoints` at None")
 
     def resolve(self) -> Self:
         """A copy with options fixed that depend on the caller: relative paths, an SDK's global settings."""

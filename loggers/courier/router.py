@@ -60,13 +60,9 @@ class Router:
         return events
 
     def _checkpoint(self, checkpoint: Checkpoint) -> list[Event]:
-        if self._backend.checkpoints is None:
-            return []
-        if Checkpoint not in self._backend.holds:
-            self._notify("cannot hold checkpoints")
-        elif self._backend.checkpoints == "all":
+        if self._backend.checkpoints == "all":
             return [self._numbered(checkpoint)]
-        else:
+        if self._backend.checkpoints is not None:
             self._cursor.waiting |= dict.fromkeys(checkpoint.tags, checkpoint)
         return []
 

@@ -7,9 +7,14 @@ from typing import Any
 import loggers
 
 LOGGER_HOOKS: dict[str, type]
+"""What `log_config` can name as a `type`: each hook class, and each installed backend."""
 
 
 def __getattr__(name: str) -> Any:
     if name != "LOGGER_HOOKS":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return {each: getattr(loggers, each) for each in loggers.__all__ if each.endswith("LoggerHook")}
+    from loggers.backends.registry import backend_names
+    from loggers.hooks.plugin import hook_class_for
+
+    classes = {each: getattr(loggers, each) for each in loggers.__all__ if each.endswith("LoggerHook")}
+    return classes | {backend: hook_class_for(backend) for backend in backend_names()}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +68,7 @@ class MlflowLoggerHook(TrackerHook):
     def add_artifacts(self, runner: Any, run: Run, status: Status) -> None:
         if self.log_model and status == "finished":
             try:
-                with self.artifact(run, "models", kind="model") as path:
+                with self.artifact(run, "models", kind="model") as path, _without_advice():
                     self.mlflow_pytorch.save_model(_unwrapped(runner.model), path, **self._model_options())
             except Exception as error:
                 self.warn_of(error, "could not save the model")
@@ -112,6 +114,23 @@ class MlflowLoggerHook(TrackerHook):
 
     def _notify(self, message: str) -> None:
         self._warnings.warn(message, f"mlflow: {message}")
+
+
+@contextlib.contextmanager
+def _without_advice() -> Iterator[None]:
+    """MLflow's remarks on pickle and on torch's version are about our choices, which the user cannot act on."""
+    names = ("mlflow.pytorch", "mlflow.utils.requirements_utils")
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    for name in names:
+        logging.getLogger(name).addFilter(is_error)
+    try:
+        yield
+    finally:
+        for name in names:
+            logging.getLogger(name).removeFilter(is_error)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from loggers.backends.base import Backend
@@ -40,3 +41,9 @@ class BackendLoggerHook(LoggerHook):
         for option, value in self._cadence().items():
             setattr(self.backend, option, value)
         return self.backend
+
+
+def hook_class_for(backend: str) -> type:
+    """The plugin itself is imported only when the hook is built."""
+    initialise = functools.partialmethod(BackendLoggerHook.__init__, backend)
+    return type(backend, (BackendLoggerHook,), {"__init__": initialise})

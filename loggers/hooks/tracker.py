@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 from loggers import staging
 from loggers.backends.base import Backend, CheckpointPolicy
 from loggers.backends.registry import check_installed
+from loggers.errors import ArgumentError, suggest
 from loggers.events import Artifact, Scalars, Status
 from loggers.hooks.base import TIMING, LoggerHook
 from loggers.journal.folder import RunFolder
@@ -46,7 +48,13 @@ class TrackerHook(LoggerHook):
         delivery: str | None = None,
         timeout: float | None = None,
         system_metrics: bool = False,
+        **unknown: Any,
     ) -> None:
+        for name in unknown:
+            initialisers = (cls.__init__ for cls in (type(self), TrackerHook))
+            known = {each for init in initialisers for each in inspect.signature(init).parameters}
+            hint = suggest(name, known - {"self", "unknown"})
+            raise ArgumentError(f"{type(self).__name__} has no argument {name!r}. {hint}")
         super().__init__(interval, ignore_last, reset_flag, by_epoch)
         delivery_mode(delivery), delivery_timeout(timeout)
         self.checkpoints = checkpoints

@@ -1,0 +1,81 @@
+import json
+import math
+from pathlib import Path
+
+import mlflow
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from mlflow.utils.validation import _validate_metric_name
+
+from loggers import MlflowBackend, Run
+from loggers.backends.mlflow_names import legal_name
+from tests.support.readback import mlflow_points, mlflow_runs
+
+names = st.text(st.sampled_from("a./_ @(\n:é²") | st.characters(codec="utf-8"), max_size=8) | st.text(
+    "ab", min_size=249, max_size=252
+)
+
+
+@given(st.sets(names, max_size=20))
+def test_any_names_become_distinct_names_that_mlflow_accepts(originals):
+    legal = {legal_name(name) for name in originals}
+    assert len(legal) == len(originals)
+    for name in legal:
+        _validate_metric_name(name)
+        assert legal_name(name) == name
+
+
+def test_what_mlflow_would_refuse_arrives_mapped_with_one_warning(mlflow_sqlite, caplog):
+    config = {"model": {"depth": 18, "note": "x" * 7000}, "a\0b": "c\0d", "steps": [1, 2]}
+    with Run("w", [MlflowBackend(tracking_uri=mlflow_sqlite)], config=config) as run:
+        for step in (1, 2):
+            run.log({"AR@100": 1.0, "AR#100": 2.0, "AP (M)": math.nan, "loss": 2.5e-6}, step)
+        run.log_text("note", "<b>hello</b>")
+        run.log_image("picture", np.zeros((2, 2)))
+        run.log_histogram("weights", [1, 2]), run.log_histogram("biases", [1, 2])
+        Path("a.txt").write_text("a file")
+        run.log_file("a.txt")
+        run.log_config({"model": {"depth": 50}})
+    client = mlflow.MlflowClient(mlflow_sqlite)
+    (stored,) = mlflow_runs(client)
+    points = mlflow_points(client, stored.info.run_id)
+    assert points["train/loss"] == [(1, 2.5e-6), (2, 2.5e-6)]
+    assert [points[legal_name(f"train/AR{sign}100")][0][1] for sign in "@#"] == [1.0, 2.0]
+    assert math.isnan(points[legal_name("train/AP (M)")][0][1])
+    assert (caplog.text.count("'train/AR@100'"), caplog.text.count("cannot hold histograms")) == (1, 1)
+    params = stored.data.params
+    assert (len(params["model.note"]), params["model.note"][-5:], params["steps"]) == (
+        6000,
+        "[cut]",
+        "[1, 2]",
+    )
+    assert (params["model.depth"], stored.data.tags["hookline.changed.model.depth"]) == ("18", "50")
+    artifacts = Path(client.download_artifacts(stored.info.run_id, ""))
+    assert json.loads((artifacts / "config.json").read_text()) == config | {"model": {"depth": 50}}
+    assert (artifacts / "text/train/note/2.txt").read_text() == "<b>hello</b>"
+    assert (artifacts / "files/2/a.txt").read_text() == "a file"
+    assert (artifacts / "images/train/picture/2/image.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_users_own_run_is_joined_and_never_ended(mlflow_sqlite):
+    mlflow.set_tracking_uri(mlflow_sqlite)
+    try:
+        with mlflow.start_run(experiment_id="0") as mine:
+            with Run("w", ["mlflow"]) as run:
+                run.log({"loss": 1.0})
+            (stored,) = mlflow_runs(mlflow.MlflowClient())
+    finally:
+        mlflow.set_tracking_uri(None)
+    assert (stored.info.run_id, stored.info.status) == (mine.info.run_id, "RUNNING")
+    assert stored.data.metrics == {"train/loss": 1.0}
+
+
+def test_best_uploads_the_best_checkpoint_alone(mlflow_sqlite):
+    with Run("w", [MlflowBackend(tracking_uri=mlflow_sqlite, checkpoints="best")]) as run:
+        for step in (1, 2, 3):
+            Path("w/model.pth").write_text(str(step))
+            run.log_checkpoint("w/model.pth", step, best=step <= 2)
+    client = mlflow.MlflowClient(mlflow_sqlite)
+    folder = Path(client.download_artifacts(mlflow_runs(client)[0].info.run_id, "checkpoints"))
+    assert [path.read_text() for path in folder.rglob("*.pth")] == ["2"]

@@ -1,0 +1,67 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from loggers import ArgumentError, Run, WandbBackend, read_run
+from tests.support.loopback import wait_until
+from tests.support.readback import points_of_wandb_rows, wandb_points
+from tests.support.trainer import Trainer, kill
+from tests.support.wandb_files import wandb_artifacts, wandb_config, wandb_records, wandb_rows
+from tests.support.wandb_server import WandbStandIn
+
+
+def test_without_a_key_the_run_goes_offline_and_holds_everything(monkeypatch, caplog):
+    with WandbStandIn() as server:
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        with Run("w", [WandbBackend(define_metric_cfg={"val/acc": "max"})], config={"lr": 0.1}) as run:
+            run.log({"loss": math.nan}, 1000, epoch=3)
+            run.log({"acc": 0.5, "note": "hello"}, 1000, mode="val", epoch=3)
+            run.log_image("picture", np.zeros((2, 2)))
+            run.log_histogram("weights", [1, 2, 3])
+            Path("a.txt").write_text("a file")
+            run.log_file("a.txt")
+    assert "no API key, so the run is kept offline" in caplog.text
+    assert not server.runs
+    points = wandb_points("w")
+    assert (points["val/acc"], points["val/note"]) == ([(1000, 0.5)], [(1000, "hello")])
+    assert math.isnan(points["train/loss"][0][1])
+    assert {"train/picture", "train/weights"} <= {tag.partition(".")[0] for tag in points}
+    assert {row["epoch"] for row in wandb_rows("w")} == {3}
+    assert wandb_config("w")["lr"] == 0.1
+    assert wandb_artifacts("w", "file")[0][1] == {"a.txt": b"a file"}
+    metrics = {each.name or each.glob_name: each for each in wandb_records("w", "metric")}
+    assert (metrics["*"].step_metric, metrics["val/acc"].summary.max) == ("iteration", True)
+
+
+def test_online_an_outage_and_a_killed_courier_lose_and_double_nothing(tmp_path):
+    backends = {"wandb": {"checkpoints": None}}
+    with (
+        WandbStandIn() as server,
+        Trainer(tmp_path / "w", backends, server.environment, pause_at=20) as trainer,
+    ):
+        trainer.reach(20)
+        run_id = read_run("w").id
+        wait_until(lambda: server.history[run_id], "the first rows")
+        kill([trainer.courier()])
+        trainer.go_on_to(40)
+        trainer.wait_for_delivery()
+        server.fault = 503
+        wait_until(
+            lambda: trainer.go_on_to(trainer.steps[-1] + 1) or "wandb is failing" in trainer.messages,
+            "a warning",
+        )
+        server.fault = None
+        trainer.finish()
+    assert "wandb is back" in trainer.messages
+    assert points_of_wandb_rows(server.rows(run_id))["train/loss"] == [
+        (n, 100 * n + 1) for n in trainer.steps
+    ]
+    assert (server.runs, server.exit_codes[run_id]) == ({run_id}, 0)
+
+
+def test_a_summary_that_wandb_would_refuse_is_named():
+    with pytest.raises(ArgumentError, match="'val/acc'.*not 'best'"):
+        WandbBackend(define_metric_cfg={"val/acc": "best"})

@@ -1,0 +1,210 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from loggers import ArgumentError, LoggerHook, read_run
+from loggers.errors import MissingPackageError
+from runner import (
+    EpochBasedRunner,
+    EvalHook,
+    Hook,
+    IterBasedRunner,
+    LogBuffer,
+    MlflowLoggerHook,
+    TensorboardLoggerHook,
+    TextLoggerHook,
+)
+from tests.support.counting import Counting, Scored, make_runner
+from tests.support.readback import tensorboard_points
+
+
+class Collector(LoggerHook):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.rows = []
+
+    def log(self, runner):
+        tags = self.get_loggable_tags(runner, allow_text=True)
+        self.rows.append((self.get_mode(runner), self.get_iter(runner), tags))
+
+    def points(self, tag):
+        return [(step, tags[tag]) for _, step, tags in self.rows if tag in tags]
+
+
+def evaluation(**options):
+    return EvalHook(DataLoader(Scored()), test_fn=lambda model, loader: [0], **options)
+
+
+def test_each_hook_has_a_window_of_its_own_and_the_journal_has_every_step():
+    quick, slow = Collector(interval=2, reset_flag=True), Collector(interval=4)
+    make_runner(quick, slow, max_epochs=1).run([DataLoader(range(1, 9))], [("train", 1)])
+    assert quick.points("train/loss") == [(2, 1.5), (4, 3.5), (6, 5.5), (8, 7.5)]
+    assert slow.points("train/loss") == [(4, 2.5), (8, 6.5)]
+    assert slow.rows[0][2] == {"train/loss": 2.5, "learning_rate": 0.1, "momentum": 0.9}
+    assert read_run("w").scalars("train/loss") == ([*range(1, 9)], [*range(1, 9)])
+
+
+def test_means_are_weighted_by_samples():
+    hook = Collector()
+    make_runner(hook, max_epochs=1).run([DataLoader([1, 1, 1, 5], 3)] * 2, [("train", 1), ("val", 1)])
+    assert (hook.points("train/loss"), hook.points("val/loss")) == ([(2, 2.0)], [(3, -2.0)])
+
+
+def test_short_epochs_and_the_last_partial_window_are_logged():
+    hook = Collector(interval=50)
+    make_runner(hook, max_epochs=2).run([DataLoader(range(11))], [("train", 1)])
+    assert hook.points("train/loss") == [(11, 5.0), (22, 5.0)]
+
+
+@pytest.mark.parametrize("priority", ["HIGHEST", "NORMAL", "LOWEST"])
+def test_an_evaluation_is_a_val_row_beside_the_train_row_in_any_hook_order(priority):
+    hook = Collector(interval=4)
+    runner = make_runner(hook, TextLoggerHook(interval=4), cls=IterBasedRunner, max_iters=12)
+    runner.register_timer_hook({"type": "IterTimerHook"})
+    runner.register_hook(evaluation(interval=6, by_epoch=False), priority)
+    runner.run([DataLoader(range(100))], [("train", 1)])
+    assert [row[:2] for row in hook.rows] == [
+        ("train", 4),
+        ("val", 6),
+        ("train", 8),
+        ("train", 12),
+        ("val", 12),
+    ]
+    assert hook.points("val/summary") == [(6, "good"), (12, "good")]
+    rows = [json.loads(line) for line in next(Path("w").glob("*.log.json")).read_text().splitlines()]
+    assert [(row["mode"], row["iter"]) for row in rows if "lr" in row] == [row[:2] for row in hook.rows]
+    assert read_run("w").scalars("train/time")[0] == list(range(1, 13))
+
+
+def test_each_val_phase_of_the_iteration_runner_is_reported():
+    hook = Collector(interval=100)
+    make_runner(hook, cls=IterBasedRunner, max_iters=10).run(
+        [DataLoader(range(1, 100))] * 2, [("train", 1), ("val", 1)]
+    )
+    steps, values = read_run("w").scalars("val/loss")
+    assert (steps[:9], values[:9]) == ([*range(1, 10)], [*range(-1, -10, -1)])
+    assert hook.points("val/loss") == [(step + 1, value) for step, value in zip(steps, values, strict=True)]
+
+
+def test_a_val_phase_and_an_evaluation_both_survive_at_the_training_position():
+    runner = make_runner(Collector(), evaluation(), max_epochs=2)
+    runner.run([DataLoader(range(94)), DataLoader([3] * 5)], [("train", 1), ("val", 1)])
+    record = read_run("w")
+    for tag, value in {"val/loss": -3, "val/eval_loss": 7, "val/mAP": 0.5}.items():
+        assert record.scalars(tag) == ([94, 188], [value, value])
+        assert record.series(tag).epochs.tolist() == [1, 2]
+
+
+def test_an_mmcv_style_evaluation_hook_that_writes_to_the_buffer_is_a_val_row():
+    class OldEvalHook(Hook):
+        def after_train_epoch(self, runner):
+            runner.log_buffer.output.update(acc=0.75, eval_iter_num=3)
+            runner.log_buffer.ready = True
+
+    make_runner(OldEvalHook(), Collector(), max_epochs=1).run([DataLoader(range(3))], [("train", 1)])
+    assert read_run("w").keys() == ["learning_rate", "momentum", "train/loss", "val/acc"]
+
+
+def test_a_hook_can_log_media_at_the_current_step():
+    class Samples(Hook):
+        def after_train_iter(self, runner):
+            runner.recorder.run.log_image("input", torch.zeros(2, 2))
+
+    make_runner(Samples(), Collector(), max_epochs=1).run([DataLoader(range(2))], [("train", 1)])
+    assert [(each.tag, each.step) for each in read_run("w").media] == [("train/input", 1), ("train/input", 2)]
+
+
+def test_a_failing_log_method_warns_once_and_the_run_goes_on(caplog):
+    class Broken(LoggerHook):
+        def log(self, runner):
+            raise KeyError("oops")
+
+    make_runner(Broken(interval=1), max_epochs=1).run([DataLoader(range(5))], [("train", 1)])
+    assert (caplog.text.count("Broken failed (KeyError: 'oops')"), read_run("w").status) == (1, "finished")
+
+
+def test_a_runner_without_a_work_dir_or_an_optimizer_logs_and_leaves_nothing():
+    hook = Collector(interval=1)
+    runner = EpochBasedRunner(Counting(), max_epochs=1)
+    runner.register_hook(hook), runner.register_hook(TextLoggerHook())
+    runner.run([DataLoader([4])], [("train", 1)])
+    assert (hook.rows, list(Path().iterdir())) == ([("train", 1, {"train/loss": 4.0})], [])
+
+
+def test_text_goes_to_the_runners_logger_and_out_dir_removes_only_our_file(caplog):
+    hook = TextLoggerHook(interval=2, out_dir="archive", keep_local=False, interval_exp_name=4)
+    runner = make_runner(hook, max_epochs=1, meta={"exp_name": "trial", "seed": 3})
+    Path("w").mkdir(exist_ok=True)
+    Path("w/script.py").write_text("mine")
+    runner.run([DataLoader(range(4))], [("train", 1)])
+    assert caplog.messages[-2:] == [
+        "Exp name: trial",
+        "Epoch [1][4/4]\tlr: 1.000e-01, eta: 0:00:00, loss: 2.5000",
+    ]
+    header, *rows = map(json.loads, Path(f"archive/w/{runner.timestamp}.log.json").read_text().splitlines())
+    assert header == {"exp_name": "trial", "seed": 3}
+    assert rows[1] == {"mode": "train", "epoch": 1, "iter": 4, "lr": 0.1, "momentum": 0.9, "loss": 2.5}
+    assert (Path("w/script.py").exists(), Path(hook.json_log_path).exists()) == (True, False)
+
+
+def test_a_text_subclass_can_change_what_is_written():
+    class Doubling(TextLoggerHook):
+        def log(self, runner):
+            runner.log_buffer.output["loss"] *= 2
+            super().log(runner)
+
+    make_runner(hook := Doubling(), max_epochs=1).run([DataLoader([4])], [("train", 1)])
+    assert json.loads(Path(hook.json_log_path).read_text().splitlines()[-1])["loss"] == 8
+
+
+def test_a_backends_name_works_as_a_hook_type():
+    runner = make_runner(max_epochs=1)
+    runner.register_logger_hooks({"interval": 2, "hooks": [{"type": "tensorboard", "log_dir": "tb"}]})
+    runner.run([DataLoader(range(4))], [("train", 1)])
+    assert tensorboard_points("tb")["train/loss"] == [(2, 0.5), (4, 2.5)]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: TextLoggerHook(interval=0), "interval must be a positive integer"),
+        (lambda: MlflowLoggerHook(checkpoints="latest"), "'last', 'best', 'all' or None"),
+        (lambda: MlflowLoggerHook(exp_nme="x"), "Did you mean 'exp_name'"),
+        (lambda: TensorboardLoggerHook(delivery="thread"), "'process' or 'inline'"),
+        (lambda: TensorboardLoggerHook(checkpoints="last"), "cannot hold checkpoints"),
+        (
+            lambda: make_runner(LoggerHook(), max_epochs=1).run([DataLoader([1])], [("train", 1)]),
+            "must implement log",
+        ),
+    ],
+)
+def test_bad_arguments_are_refused_before_training(make, message):
+    with pytest.raises(ArgumentError, match=message):
+        make()
+
+
+def test_a_missing_sdk_is_refused_with_its_install_command(mocker):
+    mocker.patch.dict(sys.modules, {"mlflow": None})
+    with pytest.raises(MissingPackageError, match="pip install mlflow"):
+        MlflowLoggerHook()
+
+
+def test_the_log_buffer_averages_tensors_that_need_gradients_and_stays_bounded():
+    buffer = LogBuffer()
+    for value, count in [(1.0, 1), (2.0, 1), (5.0, 3)]:
+        buffer.update({"loss": torch.tensor(value, requires_grad=True)}, count)
+    buffer.average(2)
+    assert (buffer.output, buffer.ready, buffer.n_history) == ({"loss": 4.25}, True, {"loss": [1, 1, 3]})
+    for _ in range(11_000):
+        buffer.update({"loss": 1.0})
+    assert len(buffer.val_history["loss"]) == 10_000
+    assert [LoggerHook.is_scalar(each) for each in (torch.tensor(1.0), torch.ones(2), 1, "1")] == [
+        True,
+        False,
+        True,
+        False,
+    ]

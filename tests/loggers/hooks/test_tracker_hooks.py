@@ -1,0 +1,155 @@
+"""The runner's hooks against the real SDKs, under both kinds of delivery."""
+
+import threading
+from pathlib import Path
+
+import mlflow
+import pytest
+import torch
+import wandb
+from torch.utils.data import DataLoader
+
+from loggers import RunRecord, read_run
+from loggers.journal.folder import RunFolder
+from loggers.store import Store
+from runner import (
+    CheckpointHook,
+    EvalHook,
+    Hook,
+    MlflowLoggerHook,
+    PaviLoggerHook,
+    TensorboardLoggerHook,
+    WandbLoggerHook,
+)
+from tests.support.counting import Counting, Scored, make_runner
+from tests.support.readback import (
+    mlflow_points,
+    mlflow_runs,
+    tensorboard_points,
+    tensorboard_view,
+    wandb_points,
+)
+from tests.support.wandb_files import wandb_artifacts, wandb_config
+
+
+@pytest.fixture
+def client(mlflow_sqlite, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_sqlite)
+    yield mlflow.MlflowClient(mlflow_sqlite)
+    wandb.teardown()
+    mlflow.set_tracking_uri(None)
+    mlflow.tracking.fluent._active_experiment_id = None
+
+
+def fit(runner):
+    runner.run([DataLoader([1, 2, 3])] * 2, [("train", 1), ("val", 1)])
+
+
+@pytest.mark.parametrize("delivery", ["process", "inline"])
+def test_points_config_checkpoint_and_model_reach_every_tracker(client, delivery):
+    options = {"interval": 1, "delivery": delivery}
+    runner = make_runner(
+        TensorboardLoggerHook(**options),
+        MlflowLoggerHook("trial", tags={"team": "a"}, params={"extra": 1}, **options),
+        WandbLoggerHook(**options),
+        PaviLoggerHook(add_last_ckpt=True, **options),
+        CheckpointHook(interval=1, out_dir="elsewhere"),
+        EvalHook(DataLoader(Scored()), interval=2, by_epoch=False, test_fn=lambda model, loader: [0]),
+        max_epochs=2,
+        meta={"config_dict": {"gpus": range(2)}},
+    )
+    runner.register_lr_hook({"policy": "step", "step": 1, "gamma": 0.5})
+    Path("w/config.py").write_text("api_key = 'swordfish'")
+    fit(runner)
+
+    (run,) = mlflow_runs(client)
+    rates = [0.1, 0.1, 0.1, 0.05, 0.05, 0.05, 0.05]
+    for points in (
+        tensorboard_points("w/tf_logs"),
+        mlflow_points(client, run.info.run_id),
+        wandb_points("."),
+    ):
+        assert points["train/loss"] == [(1, 1), (2, 2), (3, 3), (4, 1), (5, 2), (6, 3)]
+        assert points["val/loss"] == [(4, -2), (7, -2)]
+        assert points["val/mAP"] == [(2, 0.5), (4, 0.5), (6, 0.5)]
+        assert points["learning_rate"] == [(step, pytest.approx(rate)) for step, rate in enumerate(rates, 1)]
+        assert points["momentum"] == [(step, pytest.approx(0.9)) for step in range(1, 8)]
+    assert (run.info.status, run.data.tags["team"]) == ("FINISHED", "a")
+    assert (run.data.params, wandb_config(".")["gpus"]) == ({"gpus": "[0, 1]", "extra": "1"}, [0, 1])
+    assert client.get_experiment(run.info.experiment_id).name == "trial"
+
+    saved = Path(runner.meta["hook_msgs"]["last_ckpt"]).read_bytes()
+    assert Path(client.download_artifacts(run.info.run_id, "checkpoints/6/epoch_2.pth")).read_bytes() == saved
+    assert wandb_artifacts(".") == [(["last", "step-6", "latest"], {"epoch_2.pth": saved})]
+    assert wandb_artifacts(".", "logs")[0][1] == {"logs/config.py": b"api_key = '***'"}
+    store = Store("hookline-store")
+    (stored,) = store.runs()
+    assert [store.open_blob(each.sha256).read() for each in store.snapshots(stored.id)] == [saved]
+    mirror = RunRecord(RunFolder(store.mirror(stored.id, Path("mirror"))))
+    assert mirror.scalars("train/loss") == read_run("w").scalars("train/loss")
+    loaded = mlflow.pytorch.load_model(f"runs:/{run.info.run_id}/models")
+    assert torch.equal(loaded.weight, runner.model.weight)
+
+
+def test_a_model_that_cannot_be_saved_is_a_warning(client, caplog):
+    model = Counting()
+    model.lock = threading.Lock()
+    fit(make_runner(MlflowLoggerHook(), model=model, max_epochs=1))
+    assert "could not save the model" in caplog.text
+    assert mlflow_runs(client)[0].info.status == "FINISHED"
+    assert not any(read_run("w").path.glob("staged/*"))
+
+
+@pytest.mark.parametrize("delivery", ["process", "inline"])
+def test_a_failure_and_its_resume_are_one_run_with_the_true_status(client, delivery):
+    class Crash(Hook):
+        def before_train_iter(self, runner):
+            if runner.iter == 5:
+                raise RuntimeError("out of memory")
+
+    def runner_with(*hooks):
+        options = {"interval": 1, "delivery": delivery}
+        loggers = (MlflowLoggerHook(log_model=False, **options), TensorboardLoggerHook(**options))
+        return make_runner(*loggers, CheckpointHook(interval=1), *hooks, max_epochs=2)
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fit(runner_with(Crash()))
+    (run,) = mlflow_runs(client)
+    assert (run.info.status, "hookline.checkpoint.last" in run.data.tags) == ("FAILED", True)
+    resumed = runner_with()
+    resumed.resume("w/latest.pth")
+    fit(resumed)
+    assert [run.info.status for run in mlflow_runs(client)] == ["FINISHED"]
+    assert read_run("w").scalars("train/loss") == ([1, 2, 3, 4, 5, 6], [1, 2, 3, 1, 2, 3])
+    view = tensorboard_view("w/tf_logs")
+    assert ([step for step, _ in view["train/loss"]], view["val/loss"]) == (
+        [1, 2, 3, 4, 5, 6],
+        [(4, -2), (7, -2)],
+    )
+
+
+def test_a_subclass_that_overrides_log_runs_inline():
+    class Extra(TensorboardLoggerHook):
+        def log(self, runner):
+            super().log(runner)
+            self.writer.add_scalar("extra", 1.0, self.get_iter(runner))
+
+    fit(make_runner(Extra(), max_epochs=1))
+    points = tensorboard_points("w/tf_logs")
+    assert (points["extra"], points["train/loss"]) == ([(3, 1), (4, 1)], [(3, 2)])
+
+
+def test_the_users_wandb_run_is_shared_and_left_open(client):
+    with wandb.init() as mine:
+        fit(make_runner(WandbLoggerHook(), max_epochs=1))
+        assert wandb.run is mine
+        mine.log({"after": 1})
+    assert {"train/loss", "val/loss", "after"} <= wandb_points(".").keys()
+    assert len(list(Path().rglob("*.wandb"))) == 1
+
+
+def test_an_inline_sdk_error_does_not_end_training(client, mocker, caplog):
+    mocker.patch("mlflow.log_metrics", side_effect=ConnectionError("refused"))
+    fit(make_runner(MlflowLoggerHook(log_model=False, interval=1, delivery="inline"), max_epochs=2))
+    assert caplog.text.count("failed inline") == 1
+    assert len(read_run("w").scalars("train/loss")[0]) == 6
