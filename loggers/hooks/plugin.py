@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from loggers.backends.base import Backend
@@ -45,5 +44,10 @@ class BackendLoggerHook(LoggerHook):
 
 def hook_class_for(backend: str) -> type:
     """The plugin itself is imported only when the hook is built."""
-    initialise = functools.partialmethod(BackendLoggerHook.__init__, backend)
-    return type(backend, (BackendLoggerHook,), {"__init__": initialise})
+
+    class NamedHook(BackendLoggerHook):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(backend, **options)
+
+    NamedHook.__name__ = NamedHook.__qualname__ = backend
+    return NamedHook

@@ -63,5 +63,5 @@ def test_online_an_outage_and_a_killed_courier_lose_and_double_nothing(tmp_path)
 
 
 def test_a_summary_that_wandb_would_refuse_is_named():
-    with pytest.raises(ArgumentError, match="'val/acc'.*not 'best'"):
+    with pytest.raises(ArgumentError, match=r"'val/acc'.*not 'best'"):
         WandbBackend(define_metric_cfg={"val/acc": "best"})
