@@ -32,10 +32,14 @@ def digest(file: BinaryIO, on_chunk: Callable[[int], object] = int) -> str:
 
 
 def list_members(folder: Path) -> list[Member]:
-    return [
+    members = [
         Member(path.relative_to(folder).as_posix(), digest_path(path), path.stat().st_size)
         for path in files_below(folder)
     ]
+    for member in members:
+        if member.path != member.path.encode(errors="replace").decode():
+            raise RejectedError(f"{folder} holds {member.path!r}, whose name is not UTF-8")
+    return members
 
 
 def put_snapshot(files: Files, snapshot: Snapshot, source: Path) -> None:

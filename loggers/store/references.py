@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import shutil
 from pathlib import Path
 
 from loggers.digest import digest_path
 from loggers.errors import ArgumentError
+from loggers.journal.locks import Lock
 from loggers.secrets import redact_text
 from loggers.store.download import (
     Which,
@@ -46,10 +48,15 @@ def fetch_reference(text: str) -> Path:
     snapshot = find_checkpoint(store, store.run(run).id, "last" if which is None else which)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hookline", "checkpoints")
     target = cache / snapshot.sha256 / file_name(snapshot.name)
-    if target.exists() and digest_path(target) == snapshot.sha256:
-        return target
-    if target.is_dir():
-        shutil.rmtree(target)
-    fetch = functools.partial(copy_snapshot, store, snapshot)
-    download(fetch, target, snapshot.sha256, snapshot.size, progress=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = Lock(target.with_name(".lock"))
+    lock.acquire(timeout=math.inf)  # one rank downloads; the kernel frees the lock if it dies
+    try:
+        if not (target.exists() and digest_path(target) == snapshot.sha256):
+            if target.is_dir():
+                shutil.rmtree(target)
+            fetch = functools.partial(copy_snapshot, store, snapshot)
+            download(fetch, target, snapshot.sha256, snapshot.size, progress=True)
+    finally:
+        lock.release()
     return target

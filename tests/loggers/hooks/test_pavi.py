@@ -13,7 +13,7 @@ from loggers import PaviLoggerHook, pull_checkpoint, read_run
 from loggers.errors import ArgumentError, MissingPackageError
 from loggers.store import Store
 from loggers.store.verify import verify
-from runner import EpochBasedRunner, IterBasedRunner
+from runner import EpochBasedRunner, IterBasedRunner, load_checkpoint
 
 STEPS_PER_EPOCH = 3
 
@@ -105,6 +105,17 @@ def test_chosen_checkpoints_go_up_though_training_prunes_them(delivery):
     assert torch.load(pull_checkpoint("digits", which=6).path, weights_only=True)["meta"]["epoch"] == 2
 
 
+def test_the_best_and_the_last_together(delivery):
+    class MarksTheFirstAsBest(PaviLoggerHook):
+        def after_train_epoch(self, runner):
+            if runner.epoch == 0:
+                Path("best.pth").write_bytes(b"best")
+                runner.recorder.record_checkpoint("best.pth", runner.iter, 1, last=False, best=True)
+
+    train(MarksTheFirstAsBest(checkpoints="best", add_last_ckpt=True, delivery=delivery))
+    assert {each.name: each.tags for each in stored()[2]} == {"best.pth": ["best"], "epoch_2.pth": ["last"]}
+
+
 def test_by_iteration():
     options = {"active": True, "interval": 2}
     hook = PaviLoggerHook(by_epoch=False, add_ckpt_kwargs=options, add_graph_kwargs=options | {"start": 3})
@@ -123,6 +134,9 @@ def test_a_run_resumes_in_an_empty_folder_from_the_store_alone(delivery):
     resumed = train(hook(), "elsewhere", epochs=4, resume="store://digits:6")
     run, record, snapshots = stored()
     assert same_weights(resumed, unbroken)
+    loaded = Model()
+    load_checkpoint(loaded, "store://digits")
+    assert torch.equal(loaded.layers[0].weight, resumed.model.layers[0].weight)
     assert (run.status, run.last_step, snapshots[-1].tags) == ("finished", 12, ["last"])
     assert record.scalars("train/loss") == read_run("unbroken").scalars("train/loss")
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,13 @@ def test_a_cached_reference_is_checked_each_time(run, mocker):
     assert (fetch_reference("store://run-a:last?store=hookline-store"), reads.call_count) == (path, 0)
     flip_a_byte(path)
     assert fetch_reference("store://alpha").read_bytes() == b"three"
+
+
+def test_ranks_that_fetch_at_once_share_one_download(run, mocker):
+    reads = mocker.spy(Store, "open_blob")
+    with ThreadPoolExecutor(4) as ranks:
+        contents = list(ranks.map(lambda _: read_content(fetch_reference("store://alpha:2")), range(4)))
+    assert (contents, reads.call_count) == ([FOLDER] * 4, len(FOLDER))
 
 
 def test_a_terminal_shows_progress(run, monkeypatch, capsys):

@@ -88,6 +88,11 @@ def test_a_file_that_changed_since_its_checksum_is_refused():
     assert not blob_file("store", "0" * 64).exists()
 
 
+def test_a_name_that_json_cannot_hold_is_refused_for_good():
+    with pytest.raises(RejectedError, match="not UTF-8"):
+        StoreRun("store").checkpoint(1, {os.fsdecode(b"\xff"): b"weights"})
+
+
 def test_a_kill_mid_upload_leaves_a_store_that_verifies(tmp_path):
     kill_mid_upload(tmp_path / "store", 4 << 20)
     (draft,) = Path("store/drafts").iterdir()
