@@ -5,6 +5,7 @@ A server keeps one value per tag and step. Offline, an unfinished session is dis
 
 from __future__ import annotations
 
+import importlib
 import math
 import shutil
 from collections.abc import Sequence
@@ -57,17 +58,16 @@ class ClearMLBackend(Backend, kw_only=True):
     durable_on_close: ClassVar = True
 
     def open(self, context: Context) -> None:
-        from clearml import Task
-
+        tasks = importlib.import_module("clearml").Task
         self._state = state = context.state
         self._sent: set[tuple[int, str]] = set()
         if abandoned := vars(self).pop("_task", None):
             abandoned.close()
-        Task.set_random_seed(None)
-        Task._report_subprocess_enabled = False  # it would fork the courier, with its threads and its locks
+        tasks.set_random_seed(None)
+        tasks._report_subprocess_enabled = False  # it would fork the courier, with its threads and its locks
         arguments = {"project_name": "hookline", "task_name": context.name} | _DETACHED | self.init_kwargs
-        self._task = task = Task.init(**arguments | continuing(state.get("id"), Task.is_offline()))
-        if Task.is_offline():
+        self._task = task = tasks.init(**arguments | continuing(state.get("id"), tasks.is_offline()))
+        if tasks.is_offline():
             _discard_session(Path(task.get_offline_mode_folder()).parent, state.get("unfinished", ""))
             state["unfinished"] = task.id
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,15 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from loggers.backends.base import Backend, Context
-from loggers.errors import RejectedError
+from loggers.errors import BlockedError, RejectedError
 from loggers.events import Config, Event, Image, Resume, Scalars, Status
+
+
+def start_live(arguments: dict[str, Any]) -> Any:
+    try:
+        return importlib.import_module("dvclive").Live(**arguments)
+    except TypeError as error:
+        raise BlockedError(f"{error}; mend the arguments for dvclive.Live") from error
 
 
 def checked_name(tag: str) -> str:
@@ -35,11 +43,9 @@ class DvcliveBackend(Backend, kw_only=True):
         return replace(self, dir=os.path.abspath(self.dir))
 
     def open(self, context: Context) -> None:
-        from dvclive import Live
-
         self._state = context.state
         resume = "sizes" in self._state or self.live_kwargs.get("resume", False)
-        self._live = Live(**self.live_kwargs | {"dir": self.dir, "resume": resume})
+        self._live = start_live(self.live_kwargs | {"dir": self.dir, "resume": resume})
         self._metrics = Path(self._live.plots_dir, "metrics")
         self._state.setdefault("sizes", self._sizes())
 

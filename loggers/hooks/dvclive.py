@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from loggers.backends.dvclive import DvcliveBackend, checked_name
+from loggers.backends.dvclive import DvcliveBackend, checked_name, start_live
 from loggers.events import Status
 from loggers.hooks.outlet import runner_config
 from loggers.hooks.tracker import TrackerHook
@@ -59,9 +59,7 @@ class DvcliveLoggerHook(TrackerHook):
 
     def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
         if self._owns_live:
-            from dvclive import Live
-
-            self.dvclive = Live(**{"resume": "opened" in memory} | self.kwargs)
+            self.dvclive = start_live({"resume": "opened" in memory} | self.kwargs)
             memory["opened"] = True
         self.dvclive.log_params(runner_config(runner))
 

@@ -20,6 +20,12 @@ QUIET = {
 }
 
 
+@pytest.fixture(autouse=True)
+def report_from_a_thread(monkeypatch):
+    """A setting of the SDK's. With its default, a subprocess, closing a task idles for ten seconds."""
+    monkeypatch.setattr("clearml.Task._report_subprocess_enabled", False)
+
+
 @pytest.fixture
 def new_session():
     before = set(sessions())

@@ -67,3 +67,9 @@ def test_config_and_images_arrive_and_impossible_names_are_reported(caplog):
     assert all(
         f"skipped 'train/{name}'" in caplog.text for name in ("loss/part", "step", "../../../../outside")
     )
+
+
+def test_a_mistyped_argument_is_named_and_training_goes_on(caplog):
+    train(hooked_runner(DvcliveLoggerHook(directory="live")))
+    assert "unexpected keyword argument 'directory'" in caplog.text
+    assert read_run("work").status == "finished"
