@@ -23,6 +23,7 @@ from runner.config.schedule import preview_config
 from runner.data import IterLoader
 from runner.dist import allreduce_grads, allreduce_params, get_dist_info, init_dist, master_only
 from runner.epoch_based import EpochBasedRunner, Runner
+from runner.half import LossScaler, wrap_fp16_model
 from runner.hooks import (
     HOOKS,
     ChainLrUpdaterHook,
@@ -77,9 +78,9 @@ from runner.hooks import (
     WarmupStableDecayLrUpdaterHook,
     YOLOXLrUpdaterHook,
 )
-from runner.hooks.evaluation import multi_gpu_test, single_gpu_test
 from runner.hooks.lr_updater import format_param
 from runner.hooks.misc import InvalidLossError
+from runner.inference import multi_gpu_test, single_gpu_test
 from runner.iter_based import IterBasedRunner
 from runner.optimizer import DefaultOptimizerConstructor, build_optimizer, build_optimizer_constructor
 from runner.priority import Priority, get_priority
@@ -148,6 +149,7 @@ __all__ = [
     "LinearAnnealingMomentumUpdaterHook",
     "LogBuffer",
     "LoggerHook",
+    "LossScaler",
     "LrUpdaterHook",
     "MlflowLoggerHook",
     "MomentumAnnealingEMA",
@@ -204,4 +206,5 @@ __all__ = [
     "set_random_seed",
     "single_gpu_test",
     "weights_to_cpu",
+    "wrap_fp16_model",
 ]

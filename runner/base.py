@@ -17,6 +17,7 @@ from loggers.errors import ArgumentError
 from loggers.events import Status
 from loggers.hooks.log_buffer import LogBuffer
 from loggers.hooks.recorder import Recorder
+from loggers.secrets import redact_text
 from runner.arguments import check, whole_number
 from runner.checkpoint.files import PathLike, make_folder
 from runner.checkpoint.loading import DDP_PREFIX, load_checkpoint
@@ -153,7 +154,7 @@ class BaseRunner(HookRegistration, ABC):
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """Log `metrics` as `val/<name>` and show them to the hooks. Call it on all ranks, with equal values."""
         self.recorder.record_evaluation(metrics)
-        self._announce(metrics)
+        self._announce(metrics, "eval_")
 
     def load_checkpoint(
         self,
@@ -190,7 +191,9 @@ class BaseRunner(HookRegistration, ABC):
         resumed = Resumption(self, checkpoint, map_location, weights_only, length, resume_data, new_run)
         resumed.load(resume_optimizer, lr)
         self.resumed = resumed
-        self.logger.info("Resumed from %s at epoch %d, iteration %d", checkpoint, self.epoch, self.iter)
+        self.logger.info(
+            "Resumed from %s at epoch %d, iteration %d", redact_text(str(checkpoint)), self.epoch, self.iter
+        )
 
     def auto_resume(self, folder: PathLike | None = None, **options: Any) -> Path | None:
         """`resume` from the newest whole checkpoint in `folder` (the work dir), if there is one."""
@@ -244,7 +247,12 @@ class BaseRunner(HookRegistration, ABC):
         else:
             self.dispatcher.call(fn_name, self, *args)
 
-    def _announce(self, metrics: Mapping[str, Any]) -> None:
+    def _announce(self, metrics: Mapping[str, Any], prefix: str = "phase_") -> None:
+        """Show hooks the names that were logged: one that a val phase and an evaluation share gains a prefix."""
+        latest = self.recorder.latest
+        metrics = {
+            prefix + name if f"val/{prefix}{name}" in latest else name: one for name, one in metrics.items()
+        }
         self.dispatcher.call("after_evaluate", self, metrics)
         self._stop.urgent = True
 

@@ -39,7 +39,10 @@ class HookRegistration:
             isinstance(hook, Hook),
             f"register_hook takes a Hook, not {hook!r}. For a dict, use register_hook_from_cfg.",
         )
-        check(hook not in self._hooks, f"This {type(hook).__name__} is already registered.")
+        check(
+            all(hook is not known for known in self._hooks),
+            f"This {type(hook).__name__} is already registered.",
+        )
         hook.priority = get_priority(hook.priority if priority is None else priority)
         self.dispatcher.add(hook)
 

@@ -86,6 +86,6 @@ def _write_csv(previews: Mapping[str, "SchedulePreview"], path: Path) -> None:
         for label, preview in previews.items():
             # As a path it means the same, and a spreadsheet cannot take it for a formula.
             name = label if label[0].isalnum() or label[0] in "./" else f"./{label}"
-            epochs = preview.epochs or [""] * len(preview.steps)
+            epochs = [str(epoch) for epoch in preview.epochs] or [""] * len(preview.steps)
             for tag, values in preview.values.items():
                 writer.writerows((name, tag, *row) for row in zip(preview.steps, epochs, values, strict=True))

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from loggers.errors import ArgumentError
+from loggers.secrets import redact_text
 from runner.arguments import argument_names, check
 from runner.checkpoint.files import CheckpointError, PathLike
 from runner.models import unwrap
@@ -45,14 +46,9 @@ def read_file(
                 f"{name} holds pickled objects ({refused[1] or refused[2]}), and loading those can run code. "
                 "If you trust the file, pass weights_only=False."
             ) from error
-        reason = (
-            str(error).partition("\n")[0]
-            if weights_only is False or not isinstance(error, pickle.UnpicklingError)
-            else "not a torch file"
-        )
-        raise CheckpointError(
-            f"Cannot read {name}: it is damaged or is not a checkpoint ({reason})."
-        ) from error
+        # For a file that is no pickle at all, torch's message advises weights_only=False.
+        detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition('.')[0]})"
+        raise CheckpointError(f"Cannot read {name}: it is damaged or is not a checkpoint{detail}.") from error
 
 
 def is_intact(path: Path) -> bool:
@@ -100,7 +96,7 @@ class CheckpointLoader:
         name = str(filename)
         loader = cls._schemes[max(filter(name.startswith, cls._schemes), key=len)]
         if logger is not None:
-            logger.info("Loading %s", name)
+            logger.info("Loading %s", redact_text(name))
         options = {"weights_only": weights_only} if "weights_only" in argument_names(loader) else {}
         checkpoint = loader(name, map_location, **options)
         if not isinstance(checkpoint, dict):

@@ -80,14 +80,21 @@ def _construct_int(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
     return int(node.value) if node.value.isdigit() else loader.construct_yaml_int(node)
 
 
+def _construct_tuple(loader: yaml.SafeLoader, node: Any) -> tuple[Any, ...]:
+    """`yaml.dump` writes a Python config's tuples with this tag."""
+    return tuple(loader.construct_sequence(node))
+
+
 # YAML 1.1 takes `1e-4` and `1.0e4` for text.
-_YamlLoader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 _YamlLoader.add_constructor("tag:yaml.org,2002:int", _construct_int)
-_YamlLoader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: loader.construct_sequence(node)
-)
+_YamlLoader.add_constructor("tag:yaml.org,2002:python/tuple", _construct_tuple)
+
+
+def _line(mark: Any) -> int | None:
+    return None if mark is None else int(mark.line) + 1
 
 
 def _measure_yaml(path: Path, text: str) -> None:
@@ -103,7 +110,7 @@ def _measure_yaml(path: Path, text: str) -> None:
             anchor, start = opened.pop()
             sizes[anchor] = count - start
         if len(opened) > MAX_DEPTH or count > MAX_VALUES:
-            raise (too_many if count > MAX_VALUES else too_deep)(path, event.start_mark.line + 1)
+            raise (too_many if count > MAX_VALUES else too_deep)(path, _line(event.start_mark))
 
 
 def parse_yaml(path: Path, text: str) -> Any:
@@ -111,8 +118,7 @@ def parse_yaml(path: Path, text: str) -> Any:
         _measure_yaml(path, text)
         documents = [document for document in yaml.load_all(text, _YamlLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise ConfigError(path, line, f"{error.problem}.") from error
+        raise ConfigError(path, _line(error.problem_mark), f"{error.problem}.") from error
     except yaml.reader.ReaderError as error:
         raise ConfigError(path, line_of(text, error.position), f"{error.reason}.") from error
     if len(documents) > 1:

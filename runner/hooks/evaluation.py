@@ -6,12 +6,10 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -20,40 +18,13 @@ from runner.arguments import argument_names, check, whole_number
 from runner.checkpoint.files import PathLike, check_local
 from runner.checkpoint.saver import SaveRequest, hook_msgs
 from runner.data import generators_of
-from runner.dist import broadcast_object, gather_objects
+from runner.dist import broadcast_object
 from runner.hooks.metrics import as_number, infer_rule
 from runner.hooks.periodic import SavingHook, remove_checkpoint
-from runner.models import forward_batch
+from runner.inference import multi_gpu_test, single_gpu_test
 from runner.randomness import isolated_rng
 from runner.registry import HOOKS
 from runner.stopping import shielded_workers
-
-
-def single_gpu_test(model: nn.Module, data_loader: Iterable[Any]) -> list[Any]:
-    """The model's result for each sample."""
-    model.eval()
-    results: list[Any] = []
-    with torch.no_grad():
-        for batch in data_loader:
-            output = forward_batch(model, batch)
-            output = output.cpu() if isinstance(output, torch.Tensor) else output
-            is_per_sample = isinstance(output, Iterable) and not isinstance(output, Mapping)
-            is_scalar = getattr(output, "ndim", None) == 0
-            results.extend(output if is_per_sample and not is_scalar else [output])
-    return results
-
-
-def multi_gpu_test(
-    model: nn.Module, data_loader: Any, tmpdir: object = None, gpu_collect: bool = False
-) -> list[Any]:
-    """All ranks' results in the dataset's order, less the samples that a DistributedSampler repeats."""
-    # A row of a batch is a view, and pickling it would send the whole batch along.
-    own = [
-        one.clone() if isinstance(one, torch.Tensor) else one for one in single_gpu_test(model, data_loader)
-    ]
-    gap = object()
-    woven = chain.from_iterable(zip_longest(*gather_objects(own), fillvalue=gap))
-    return [result for result in woven if result is not gap][: len(data_loader.dataset)]
 
 
 @HOOKS.register_module()
@@ -102,6 +73,7 @@ class EvalHook(SavingHook):
         if self.key_indicator is not None:
             self.rule = infer_rule(self.key_indicator, rule, greater_keys, less_keys)
         self.initial_flag = True
+        self._metrics: Mapping[str, Any] = {}
         self._folder = Path()
         self._twin = ""
         self._best: list[tuple[float, str]] = []
@@ -159,50 +131,61 @@ class EvalHook(SavingHook):
         is_due = self.initial_flag and self.start is not None and count >= self.start
         self.initial_flag = False
         if is_due:
-            self._do_evaluate(runner)
+            self._evaluate_and_report(runner)
+
+    def _should_evaluate(self, runner: Any) -> bool:
+        past_start = (runner.epoch if self.by_epoch else runner.iter) + 1 - (self.start or 0)
+        return bool(past_start >= 0 and past_start % self.interval == 0)
 
     def tick(self, runner: Any, count: int) -> None:
-        if count >= (self.start or 0) and (count - (self.start or 0)) % self.interval == 0:
-            self._do_evaluate(runner)
+        if self._should_evaluate(runner):
+            self._evaluate_and_report(runner)
 
-    def _do_evaluate(self, runner: Any) -> None:
+    def _evaluate_and_report(self, runner: Any) -> None:
+        """Collective. The methods that mmcv's subclasses override, and call on rank 0 alone, are not."""
         runner.saver.wait()  # A crash in evaluation must not cost a checkpoint that is being written.
-        loader = self.dataloader
-        with runner.evaluating(), isolated_rng(generators_of(loader)), shielded_workers(loader):
-            results = self._test(runner)
-        score = self.evaluate(runner, results)
-        if self.save_best is not None and score is not None:
-            self._save_ckpt(runner, score)
-
-    def _test(self, runner: Any) -> Any:
-        return self.test_fn(runner.model, self.dataloader)
-
-    def evaluate(self, runner: Any, results: Any) -> float | None:
-        """Collective: log rank 0's metrics, and return the score for `save_best`."""
-        metrics = results if runner.rank == 0 else {}
-        evaluate = getattr(self.dataloader.dataset, "evaluate", None)
-        if evaluate is not None and runner.rank == 0:
-            logger = {"logger": runner.logger} if _takes(evaluate, "logger") else {}
-            with isolated_rng():
-                metrics = evaluate(results, **logger, **self.eval_kwargs)
-        check(
-            isinstance(metrics, Mapping),
-            f"Evaluation must give a dict of metrics, not {type(metrics).__name__}.",
-        )
-        metrics = broadcast_object({name: _scalar_or_same(value) for name, value in metrics.items()})
+        self._metrics = {}
+        with (
+            runner.evaluating(),
+            isolated_rng(generators_of(self.dataloader)),
+            shielded_workers(self.dataloader),
+        ):
+            self._do_evaluate(runner)
+        found = self._metrics or runner.log_buffer.take_output()
+        metrics = broadcast_object({str(name): _scalar_or_same(value) for name, value in found.items()})
         runner.report_evaluation(metrics)
         if self.save_best is None:
-            return None
+            return
         if not metrics:
             runner.logger.warning("Evaluation gave no metrics, so no best checkpoint is saved.")
-            return None
+            return
         key = self.key_indicator = self.key_indicator or next(iter(metrics))
         self.rule = infer_rule(key, self.rule, self.greater_keys, self.less_keys)
         check(key in metrics, f"save_best={key!r} is not among the metrics. {suggest(key, metrics)}")
         check(isinstance(metrics[key], float), f"save_best={key!r} must be a number, not {metrics[key]!r}.")
-        return float(metrics[key])
+        self._save_if_best(runner, metrics[key])
 
-    def _save_ckpt(self, runner: Any, key_score: float) -> None:
+    def _do_evaluate(self, runner: Any) -> None:
+        results = self._test(runner)
+        if runner.rank == 0:
+            self.evaluate(runner, results)
+
+    def _test(self, runner: Any) -> Any:
+        return self.test_fn(runner.model, self.dataloader)
+
+    def evaluate(self, runner: Any, results: Any) -> None:
+        """Turn results into metrics. An override may leave them in `runner.log_buffer.output`, as in mmcv."""
+        metrics = results
+        if (evaluate := getattr(self.dataloader.dataset, "evaluate", None)) is not None:
+            logger = {"logger": runner.logger} if _takes(evaluate, "logger") else {}
+            metrics = evaluate(results, **logger, **self.eval_kwargs)
+        check(
+            isinstance(metrics, Mapping),
+            f"Evaluation must give a dict of metrics, not {type(metrics).__name__}.",
+        )
+        self._metrics = metrics
+
+    def _save_if_best(self, runner: Any, key_score: float) -> None:
         # An evaluation ahead of a step or epoch judges weights that are untrained or have been judged.
         if runner.dispatcher.closing is None or not math.isfinite(key_score):
             return

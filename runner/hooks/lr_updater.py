@@ -243,7 +243,7 @@ class YOLOXLrUpdaterHook(_TargetedLrUpdaterHook):
         check(not by_epoch, "The YOLOX policy counts iterations. Set by_epoch=False.")
         # This ratio scales the peak and is no starting point, so it may exceed 1.
         peak_ratio = number("warmup_ratio", kwargs.pop("warmup_ratio", 0.1), 0, strict=True)
-        super().__init__(by_epoch=False, **kwargs)
+        super().__init__(by_epoch=False, warmup_ratio=min(peak_ratio, 1), **kwargs)
         self._peak_ratio = peak_ratio
         self.num_last_epochs = whole_number("num_last_epochs", num_last_epochs, 0)
         self.curve = curves.Yolox(**self._target)

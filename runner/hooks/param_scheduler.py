@@ -13,6 +13,20 @@ from runner.hooks.periodic import PeriodicHook
 from runner.param_groups import all_groups, named_optimizers
 from runner.registry import HOOKS, Registry
 
+# Arguments that torch's schedulers keep in their state, where a checkpoint's values replace the config's.
+_SETTINGS = {
+    "T_0",
+    "T_max",
+    "eta_min",
+    "factor",
+    "gamma",
+    "milestones",
+    "patience",
+    "step_size",
+    "total_iters",
+    "total_steps",
+}
+
 _SCHEDULERS = Registry("scheduler")
 for _name, _class in vars(lr_scheduler).items():
     if isinstance(_class, type) and lr_scheduler.LRScheduler in _class.__mro__[1:] and _name[0] != "_":
@@ -51,6 +65,7 @@ class ParamSchedulerHook(PeriodicHook):
         self._monitor = Monitor("ParamSchedulerHook", monitor)
         self.schedulers: list[Any] = []
         self._lr_scales: dict[int, float] = {}
+        self._overridden: list[str] = []
 
     @property
     def _plateaus(self) -> list[Any]:
@@ -126,10 +141,18 @@ class ParamSchedulerHook(PeriodicHook):
             f"The checkpoint's schedulers are {saved}, not {own}. Use load_checkpoint to start anew.",
         )
         for scheduler, (_, scheduler_state) in zip(self.schedulers, state["schedulers"], strict=True):
+            for name in _SETTINGS & scheduler_state.keys():
+                if (was := scheduler_state[name]) != (now := getattr(scheduler, name)):
+                    self._overridden.append(
+                        f"{type(scheduler).__name__}'s {name} is {was} there and {now} here"
+                    )
             scheduler.load_state_dict(scheduler_state)
         self._rescale()
 
     def after_resume(self, runner: Any) -> None:
+        if self._overridden:
+            changes, self._overridden = "; ".join(self._overridden), []
+            runner.logger.warning("The checkpoint's scheduler settings are used: %s.", changes)
         scales = runner.resumed.lr_scales
         self._lr_scales = {
             id(group): scale for group, scale in zip(all_groups(runner.optimizer), scales, strict=False)

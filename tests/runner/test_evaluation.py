@@ -182,3 +182,25 @@ def test_plateau_decay(length):
     lrs = probe(runner, "after_evaluate", lambda r: r.current_lr()[0])
     train(runner)
     assert lrs == [1, 1, 1, 1, 0.5, 0.5]
+
+
+def test_a_subclass_may_report_through_the_log_buffer():
+    class Own(EvalHook):
+        def _do_evaluate(self, runner):
+            runner.model.eval()
+            runner.log_buffer.output.update(eval_iter_num=1, acc=0.5)
+            runner.log_buffer.ready = True
+
+    runner = make_runner(max_iters=1)
+    runner.register_hook(Own(DataLoader([0]), save_best="acc"))
+    assert train(runner).recorder.latest == {"val/acc": 0.5}
+    assert best_files() == ["best_acc_iter_1.pth"]
+    assert runner.model.training
+
+
+def test_a_monitor_does_not_mix_a_val_phases_loss_with_an_evaluations():
+    runner = make_runner(max_epochs=4)
+    hook = EarlyStoppingHook("val/eval_loss", min_delta=0, patience=1)
+    runner.register_custom_hooks([EvalHook(**scripted("loss", [9, 8, 8, 7])), hook])
+    runner.run([make_loader(), make_loader()], [("train", 1), ("val", 1)])
+    assert (runner.epoch, hook.best_score) == (3, 8)

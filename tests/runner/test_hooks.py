@@ -40,7 +40,7 @@ def test_simsiam_holds_the_predictors_lr(schedule):
 
     assert runner.current_lr() == pytest.approx([0.005, 0.005, 0.05, 0.05])
     record = read_run("work")
-    tags = [tag for tag in record.keys() if tag.startswith("learning_rate")]  # noqa: SIM118
+    tags = [tag for tag in record.keys() if tag.startswith("learning_rate")]
     assert {round(record.scalars(tag)[1][-1], 9) for tag in tags} == {0.005, 0.05}
 
 

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -8,8 +9,10 @@ from loggers.errors import ArgumentError
 from runner import (
     Fp16OptimizerHook,
     GradientCumulativeOptimizerHook,
+    LossScaler,
     OptimizerHook,
     build_optimizer,
+    wrap_fp16_model,
 )
 from tests.support.training import Net, make_loader, make_runner, probe, same_weights, train
 
@@ -142,3 +145,25 @@ def test_paramwise_options():
 def test_bad_optimizer_configs(config, message):
     with pytest.raises(ArgumentError, match=message):
         build_optimizer(Net(), config)
+
+
+def test_a_wrapped_model_and_its_copy_run_in_half_precision():
+    model = Net()
+    wrap_fp16_model(model)
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(twin.predictor.weight)
+    x = torch.ones(1, 4)
+    assert model(x).dtype == twin(x).dtype == torch.float16
+    assert model(x) != twin(x)
+
+
+def test_the_loss_scaler_backs_off_and_recovers():
+    weight, scales = nn.Parameter(torch.zeros(1)), []
+    scaler = LossScaler(8, scale_window=2)
+    for gradient in (math.inf, 1.0, 1.0):
+        weight.grad = torch.tensor([gradient])
+        scaler.update_scale(scaler.has_overflow([weight]))
+        state, scaler = scaler.state_dict(), LossScaler()
+        scaler.load_state_dict(state)
+        scales.append(scaler.loss_scale)
+    assert scales == [4, 4, 8]

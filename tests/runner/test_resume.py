@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from loggers import TextLoggerHook, read_run
+from loggers import PaviLoggerHook, TextLoggerHook, read_run
 from loggers.errors import FormatError
 from runner import (
     CheckpointError,
@@ -434,3 +434,24 @@ def test_a_newer_format_is_refused():
     torch.save(checkpoint, "newer.pth")
     with pytest.raises(FormatError, match="newer hookline"):
         simple(max_epochs=2).resume("newer.pth")
+
+
+def test_changed_scheduler_settings_are_reported(caplog):
+    for gamma in (0.5, 0.9):
+        runner = simple(max_iters=2)
+        runner.register_hook(ParamSchedulerHook("ExponentialLR", gamma=gamma))
+        runner.auto_resume()
+        train(runner)
+    assert "ExponentialLR's gamma is 0.5 there and 0.9 here" in caplog.text
+
+
+def test_resuming_from_the_snapshot_store():
+    unbroken = simple(max_iters=4)
+    unbroken.register_hook(PaviLoggerHook(checkpoints="all"))
+    train(unbroken)
+    run = read_run("work").id
+    shutil.rmtree("work")
+    resumed = simple("elsewhere", max_iters=4, seed=1)
+    resumed.resume(f"store://{run}:2")
+    assert resumed.iter == 2
+    assert same_weights(train(resumed).model.state_dict(), unbroken.model.state_dict())
