@@ -1,0 +1,27 @@
+"""Runs each benchmark in a process of its own, so that none warms or fills memory for the next."""
+
+import os
+import subprocess
+import sys
+
+from benchmarks.common import peers_python
+
+NAMES = [
+    "startup",
+    "log_call",
+    "runner_step",
+    "overhead",
+    "drain",
+    "scaling",
+    "ema",
+    "checkpoint",
+    "transfer",
+    "dashboard",
+]
+
+for name in sys.argv[1:] or NAMES:
+    if name not in NAMES:
+        sys.exit(f"There is no benchmark {name!r}. Choose from: {', '.join(NAMES)}.")
+    print(f"\n== {name}", flush=True)
+    environment = os.environ | {"TRACKIO_PYTHON": str(peers_python())}
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], env=environment, check=True)

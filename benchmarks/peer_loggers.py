@@ -1,0 +1,87 @@
+"""Logs `work.json` through one peer. Runs in the peers' environment, in the folder that it should fill."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+
+def lightning(uri):
+    from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+
+    loggers = [
+        CSVLogger("csv"),
+        TensorBoardLogger("tensorboard"),
+        WandbLogger(),
+        MLFlowLogger(tracking_uri=uri, synchronous=False),
+    ]
+    experiments = [logger.experiment for logger in loggers]
+
+    def log(row, step):
+        for logger in loggers:
+            logger.log_metrics(row, step)
+
+    def finish():
+        experiments[3]._tracking_client.store.end_async_logging()
+        for logger in loggers:
+            logger.finalize("success")
+        experiments[2].finish()
+
+    return log, finish
+
+
+def mmengine(uri):
+    from mmengine.config import Config
+    from mmengine.visualization import (
+        LocalVisBackend,
+        MLflowVisBackend,
+        TensorboardVisBackend,
+        WandbVisBackend,
+    )
+
+    backends = [
+        LocalVisBackend("local"),
+        TensorboardVisBackend("tensorboard"),
+        WandbVisBackend("."),
+        MLflowVisBackend("mlflow", tracking_uri=uri),
+    ]
+    backends[3].add_config(Config({"work_dir": "local"}))
+    [backend.experiment for backend in backends]
+
+    def log(row, step):
+        for backend in backends:
+            backend.add_scalars(row, step)
+
+    return log, lambda: [backend.close() for backend in backends]
+
+
+def trackio(uri):
+    import trackio
+    from trackio.sqlite_storage import SQLiteStorage
+
+    name = Path.cwd().name
+    trackio.init(project=name, name=name, embed=False)
+
+    def finish():
+        trackio.finish()
+        return lambda: len(SQLiteStorage.get_logs(name, name))
+
+    return lambda row, step: trackio.log(row, step), finish
+
+
+def main(peer, uri):
+    work = json.loads(Path("work.json").read_text())
+    log, finish = {"lightning": lightning, "mmengine": mmengine, "trackio": trackio}[peer](uri)
+    started = time.perf_counter()
+    for step, row in enumerate(work, 1):
+        log(row, step)
+    logged = time.perf_counter()
+    count = finish()
+    result = {"step": (logged - started) / len(work), "wait": time.perf_counter() - logged}
+    if peer == "trackio" and count() != len(work):
+        sys.exit(f"trackio holds {count()} rows, not {len(work)}")
+    Path("result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
