@@ -185,6 +185,9 @@ class EvalHook(SavingHook):
         )
         self._metrics = metrics
 
+    def _save_ckpt(self, runner: Any, key_score: float | None) -> None:
+        """mmcv's subclasses call this from `_do_evaluate`. The save follows anyway, on all ranks together."""
+
     def _save_if_best(self, runner: Any, key_score: float) -> None:
         # An evaluation ahead of a step or epoch judges weights that are untrained or have been judged.
         if runner.dispatcher.closing is None or not math.isfinite(key_score):

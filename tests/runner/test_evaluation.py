@@ -190,6 +190,7 @@ def test_a_subclass_may_report_through_the_log_buffer():
             runner.model.eval()
             runner.log_buffer.output.update(eval_iter_num=1, acc=0.5)
             runner.log_buffer.ready = True
+            self._save_ckpt(runner, 0.5)
 
     runner = make_runner(max_iters=1)
     runner.register_hook(Own(DataLoader([0]), save_best="acc"))
