@@ -47,13 +47,10 @@ def main():
             ours.append(ours_and_bare(root / f"ours{index}", uri, work))
             trackio.append(run_peer("trackio", root / f"trackio{index}", work))
     step, bare, theirs = median_of(ours, "step"), median_of(ours, "bare"), median_of(trackio, "step")
+    waits = [f"{median_of(each, 'wait'):.1f} s at the end" for each in (ours, trackio)]
     print(f"json.dumps and write {bare * 1e6:6.1f} µs")
-    print(
-        f"Run.log              {step * 1e6:6.1f} µs, {step / bare:.2f}x that; {median_of(ours, 'wait'):.1f} s at the end"
-    )
-    print(
-        f"trackio.log          {theirs * 1e6:6.1f} µs, {theirs / step:.1f}x ours; {median_of(trackio, 'wait'):.1f} s at the end"
-    )
+    print(f"Run.log              {step * 1e6:6.1f} µs, {step / bare:.2f}x that; {waits[0]}")
+    print(f"trackio.log          {theirs * 1e6:6.1f} µs, {theirs / step:.1f}x ours; {waits[1]}")
 
 
 if __name__ == "__main__":

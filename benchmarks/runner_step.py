@@ -71,7 +71,8 @@ def main():
         step, wait = median_of(measured, "step"), median_of(measured, "wait")
         ratio = step / median_of(results["hookline"], "step")
         print(
-            f"{name:<10}{step * 1e6:8.0f} µs a step ({ratio:5.1f}x); {wait:5.1f} s at the end; {step * STEPS + wait:5.1f} s in all"
+            f"{name:<10}{step * 1e6:8.0f} µs a step ({ratio:5.1f}x); "
+            f"{wait:5.1f} s at the end; {step * STEPS + wait:5.1f} s in all"
         )
 
 

@@ -87,6 +87,9 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
         """A copy with options fixed that depend on the caller: relative paths, an SDK's global settings."""
         return self
 
+    def prepare(self) -> None:
+        """Slow local set-up, which the delivery timeout should not cut short. `open` must work without it."""
+
     def open(self, context: Context) -> None:
         """Create the tracker's run, or find it again: this is called for each attempt and after each restart."""
 

@@ -65,6 +65,12 @@ class MlflowBackend(Backend, kw_only=True):
             params=redact(to_plain(self.params)),
         )
 
+    def prepare(self) -> None:
+        if (self.tracking_uri or "").startswith(_SQLITE):
+            from mlflow import MlflowClient
+
+            MlflowClient(self.tracking_uri)  # makes a new database's tables, which takes seconds
+
     def open(self, context: Context) -> None:
         # By default one call to a dead server retries for four minutes. Retrying is the courier's job.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")

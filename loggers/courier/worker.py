@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pkgutil
 import threading
@@ -23,7 +24,7 @@ _POLL_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 4.0
 _CALM_SECONDS = 5.0
 """A tracker that fails now and then is having one outage, not many."""
-_IMPORT_SECONDS = 120.0
+_START_UP_SECONDS = 120.0
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 1 << 20
 _importing = threading.Lock()
 
@@ -41,7 +42,7 @@ class Worker(threading.Thread):
         self._furthest: tuple[int, ...] = ()
         self._failed_at: float | None = None
         self._progress_at = time.monotonic()
-        self._allowance = _IMPORT_SECONDS
+        self._allowance = _START_UP_SECONDS
         """Extra patience for work that shows no progress until it is done."""
 
     def stalled_for(self, since: float) -> float:
@@ -68,6 +69,8 @@ class Worker(threading.Thread):
             backend = configure(pkgutil.resolve_name(self._order.backend), self._order.options)
             for module in backend.requires:
                 importlib.import_module(module)
+        with contextlib.suppress(Exception):  # `open` meets the same fault, and reports and retries it
+            backend.prepare()
         return backend
 
     def _deliver(self, backend: Backend) -> None:
