@@ -93,13 +93,17 @@ def tensorboard(log_dir: Path, runs: int, steps: int) -> Subject:
     return Subject("TensorBoard", command, "", shown, is_loaded=is_loaded)
 
 
-def trackio(python: str, home: Path, work_dir: Path) -> Subject:
-    environment = {"TRACKIO_DIR": str(home), "HF_HOME": str(home / "hub")}
-    if not home.exists():
+def trackio(python: str, root: Path, work_dir: Path, runs: int, steps: int) -> Subject:
+    def environment(home: Path) -> dict[str, str]:
+        return {"TRACKIO_DIR": str(home), "HF_HOME": str(home / "hub")}
+
+    def write(home: Path, *_: int) -> None:
         writer = [python, "-c", data.TRACKIO_WRITER, str(work_dir)]
-        subprocess.run(writer, env=os.environ | OFFLINE_ENVIRONMENT | environment, check=True)
+        subprocess.run(writer, env=os.environ | OFFLINE_ENVIRONMENT | environment(home), check=True)
+
+    home = _made(root / "trackio", write, runs, steps)
     shown = "document.querySelector('.vega-embed canvas')"
-    return Subject("trackio", [python, "-c", _TRACKIO], "?project=bench", shown, environment)
+    return Subject("trackio", [python, "-c", _TRACKIO], "?project=bench", shown, environment(home))
 
 
 @contextlib.contextmanager
@@ -165,8 +169,11 @@ def compare(title: str, subjects: Sequence[Subject], browser: Any, repeats: int)
 
 
 def _made(folder: Path, write: Callable[[Path, int, int], None], runs: int, steps: int) -> Path:
+    """Data that an earlier call left whole is used again."""
     if not (path := folder.with_name(f"{folder.name}-{runs}x{steps}")).exists():
-        write(path, runs, steps)
+        draft = folder.with_name(f"unfinished-{os.getpid()}")
+        write(draft, runs, steps)
+        draft.rename(path)
     return path
 
 
@@ -179,7 +186,7 @@ def _many_runs(root: Path, options: argparse.Namespace) -> tuple[str, list[Subje
         tensorboard(_made(root / "events", data.write_event_files, runs, steps), runs, steps),
     ]
     if options.trackio_python:
-        subjects.append(trackio(options.trackio_python, root / f"trackio-{steps}", work_dir))
+        subjects.append(trackio(options.trackio_python, root, work_dir, runs, steps))
     else:
         print("trackio is left out: give --trackio-python, an interpreter that has it")
     return f"{runs} runs of {steps:,} steps", subjects
