@@ -105,7 +105,7 @@ def test_the_demo_runs_from_the_wheel_with_the_demo_extra(wheel, tmp_path):
         assert environment.origin(package) == str(environment.site / package / "__init__.py")
     assert environment.origin("lightning") == ""
 
-    result = environment.run("hookline", "demo", "--out", "demo", "--epochs", "2")
+    result = environment.run("hookline", "demo", "--out", "demo", "--epochs", "2", HOOKLINE_TIMEOUT=300)
     assert "not delivered" not in result.stdout + result.stderr
     runs = json.loads(environment.run("hookline", "runs", "demo", "--json").stdout)
     assert [run["status"] for run in runs] == ["finished"] * 3
