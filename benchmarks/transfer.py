@@ -29,7 +29,7 @@ from loggers.offline import OFFLINE_ENVIRONMENT
 
 SEND = """
 import sys, loggers
-with loggers.Run("work", [sys.argv[1]], timeout=600) as run:
+with loggers.Run("work", [sys.argv[1]]) as run:
     run.log_checkpoint("checkpoint", 1)
 """
 PULL = "import loggers; loggers.pull_checkpoint('work', 'pulled', progress=False)"
@@ -76,8 +76,7 @@ def destinations(with_stack: bool) -> Generator[tuple[str, str, dict[str, str]],
             try:
                 stack.up("mlflow")
                 yield "store, S3", "store", stack.settings("demo")
-                # The server answers only once it has passed the whole file on to S3.
-                yield "MLflow", "mlflow", stack.settings("demo") | {"MLFLOW_HTTP_REQUEST_TIMEOUT": "600"}
+                yield "MLflow", "mlflow", stack.settings("demo")
             finally:
                 stack.down()
 

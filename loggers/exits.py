@@ -20,6 +20,9 @@ _was_terminated = False
 class Terminated(SystemExit):
     """SIGTERM, raised in the main thread so that `finally` and `with` blocks run."""
 
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
 
 def status_of(error: BaseException | None) -> Status:
     if isinstance(error, KeyboardInterrupt | Terminated):
@@ -59,13 +62,13 @@ def _is_main_thread() -> bool:
 def _terminate(number: int, frame: FrameType | None) -> None:
     global _was_terminated
     _was_terminated = True
-    raise Terminated(128 + number)
+    raise Terminated
 
 
 def _close_all() -> None:
     # At a prompt or in a notebook, the last exception was some earlier cell's and ended nothing.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    error = Terminated("SIGTERM") if _was_terminated else uncaught
+    error = Terminated() if _was_terminated else uncaught
     for close in list(_open):
         close(status_of(error), error)
 

@@ -1,5 +1,6 @@
 """A small training loop with hooks, schedules and checkpoints, under the names of `mmcv.runner`."""
 
+from loggers.exits import Terminated
 from loggers.hooks.log_buffer import LogBuffer
 from runner.averaging import (
     BaseAveragedModel,
@@ -96,7 +97,6 @@ from runner.registry import (
 )
 from runner.schedules.curves import annealing_cos, annealing_linear, get_position_from_periods
 from runner.schedules.preview import SchedulePreview, preview_schedule
-from runner.stopping import Terminated
 from runner.utils import get_host_info, get_logger, get_time_str
 
 __all__ = [

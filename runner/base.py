@@ -15,6 +15,7 @@ from torch import nn
 
 from loggers.errors import ArgumentError
 from loggers.events import Status
+from loggers.exits import Terminated, status_of
 from loggers.hooks.log_buffer import LogBuffer
 from loggers.hooks.recorder import Recorder
 from loggers.secrets import redact_text
@@ -31,7 +32,7 @@ from runner.randomness import isolated_rng
 from runner.registration import HookRegistration
 from runner.schedules.preview import plan_run
 from runner.schedules.timeline import Timeline
-from runner.stopping import Stop, StopVote, Terminated
+from runner.stopping import Stop, StopVote
 from runner.utils import get_host_info, get_logger, get_time_str
 from runner.workflow import Workflow
 
@@ -337,27 +338,19 @@ class BaseRunner(HookRegistration, ABC):
         steps: list[Callable[..., None]] = [lambda *_: self.saver.close(), *hooks]
         for step in steps:
             try:
-                step(self, _status_of(cause))
+                step(self, status_of(cause))
             except BaseException as failure:
                 if cause is None:
                     cause = failure
                 else:
                     self.logger.exception("A clean-up failed too")
         self.resumed, self.is_running, self.batch_is_waiting = None, False, False
-        status = _status_of(cause)
+        status = status_of(cause)
         self.recorder.close(status, cause if status == "failed" else None)
         self.workflow.close()
         self.data_loader = None
         if cause is not None and cause is not error:
             raise cause
-
-
-def _status_of(error: BaseException | None) -> Status:
-    if isinstance(error, KeyboardInterrupt | Terminated):
-        return "interrupted"
-    if error is None or (isinstance(error, SystemExit) and not error.code):
-        return "finished"
-    return "failed"
 
 
 @contextmanager

@@ -18,13 +18,6 @@ from torch.utils.data import DataLoader
 from runner.dist import get_dist_info, host_group
 
 
-class Terminated(SystemExit):
-    """Raised by `run` after SIGTERM, once the checkpoint is saved. The exit code is the shell's usual 143."""
-
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
-
-
 class Stop(IntEnum):
     NO = 0
     REQUESTED = 1

@@ -15,6 +15,11 @@ from loggers.events import Checkpoint, Event, Status
 CheckpointPolicy = Literal["last", "best", "all"] | None
 
 
+def upload_seconds(size: int) -> float:
+    """How long an upload may take before it counts as stuck: 1 MB/s."""
+    return size / (1 << 20)
+
+
 @dataclass(frozen=True)
 class Context:
     """The run that a backend is opened for."""

@@ -12,8 +12,9 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from loggers.backends.base import Backend, CheckpointPolicy, Context
+from loggers.backends.base import Backend, CheckpointPolicy, Context, upload_seconds
 from loggers.backends.mlflow_names import MAX_PARAM, MAX_TAG, announced_name, legal_name, legal_texts
+from loggers.digest import size_of
 from loggers.errors import BlockedError, RejectedError
 from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Image, Resume, Scalars, Status, Text
 from loggers.plain import to_plain
@@ -21,6 +22,7 @@ from loggers.secrets import redact
 
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "killed": "KILLED"}
 _ID_TAG = "hookline.run"
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _SQLITE = "sqlite:///"
 
 
@@ -74,7 +76,7 @@ class MlflowBackend(Backend, kw_only=True):
     def open(self, context: Context) -> None:
         # By default one call to a dead server retries for four minutes. Retrying is the courier's job.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        self._timeout = int(os.environ.setdefault(_TIMEOUT, "20"))
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         from mlflow import MlflowClient
 
@@ -210,10 +212,17 @@ class MlflowBackend(Backend, kw_only=True):
             self._state["config_is_owed"] = False
 
     def _upload(self, path: Path, folder: str | None) -> None:
-        if path.is_dir():
-            self._client.log_artifacts(self._id, str(path), f"{folder}/{path.name}" if folder else path.name)
-        else:
-            self._client.log_artifact(self._id, str(path), folder)
+        # The server answers only once the file is in its own store. The client has no argument for this.
+        os.environ[_TIMEOUT] = str(self._timeout + round(upload_seconds(size_of(path))))
+        try:
+            if path.is_dir():
+                self._client.log_artifacts(
+                    self._id, str(path), f"{folder}/{path.name}" if folder else path.name
+                )
+            else:
+                self._client.log_artifact(self._id, str(path), folder)
+        finally:
+            os.environ[_TIMEOUT] = str(self._timeout)
 
     def _set_tags(self, values: Mapping[str, Any]) -> None:
         from mlflow.entities import RunTag

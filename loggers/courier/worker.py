@@ -8,7 +8,7 @@ import pkgutil
 import threading
 import time
 
-from loggers.backends.base import Backend
+from loggers.backends.base import Backend, upload_seconds
 from loggers.backends.registry import configure
 from loggers.courier.cursor import MAX_LISTED, cursor_path
 from loggers.courier.delivery import Delivery
@@ -25,7 +25,6 @@ _MAX_BACKOFF_SECONDS = 4.0
 _CALM_SECONDS = 5.0
 """A tracker that fails now and then is having one outage, not many."""
 _START_UP_SECONDS = 120.0
-_SLOWEST_UPLOAD_BYTES_PER_SECOND = 1 << 20
 _importing = threading.Lock()
 
 
@@ -42,16 +41,16 @@ class Worker(threading.Thread):
         self._furthest: tuple[int, ...] = ()
         self._failed_at: float | None = None
         self._progress_at = time.monotonic()
-        self._allowance = _START_UP_SECONDS
-        """Extra patience for work that shows no progress until it is done."""
+        self._busy_until = self._progress_at + _START_UP_SECONDS
+        """Work that shows no progress until it is done, such as an upload, is given this long."""
 
     def stalled_for(self, since: float) -> float:
-        return time.monotonic() - max(self._progress_at + self._allowance, since)
+        return time.monotonic() - max(self._progress_at, self._busy_until, since)
 
     def run(self) -> None:
         try:
             backend = self._load()
-            self._progress_at, self._allowance = time.monotonic(), 0.0
+            self._progress_at, self._busy_until = time.monotonic(), 0.0
             path = cursor_path(self._folder, self.name, "lock")
             path.parent.mkdir(exist_ok=True)
             lock = Lock(path)
@@ -80,7 +79,7 @@ class Worker(threading.Thread):
                 delivery = delivery or Delivery(
                     self._folder, self.name, backend, self._order.through, self._notify
                 )
-                self._advance(delivery, backend)
+                self._advance(delivery)
             except Exception as error:
                 is_final = isinstance(error, BlockedError) and self._ended.is_set() and self._failures > 0
                 if is_final or isinstance(error, FormatError):
@@ -88,22 +87,24 @@ class Worker(threading.Thread):
                 self._back_off(error)
         self._report_recovery()
 
-    def _advance(self, delivery: Delivery, backend: Backend) -> None:
+    def _advance(self, delivery: Delivery) -> None:
         sending = delivery.outbox[0] if delivery.outbox else None
-        if sending and isinstance(upload := sending[0], Checkpoint | Artifact) and not self._failures:
-            self._allowance += _upload_seconds(self._folder, upload)
-        if not delivery.advance():
-            if self._failed_at and time.monotonic() - self._failed_at > _CALM_SECONDS:
-                self._report_recovery()
-            if not delivery.done:
-                self._wait(_POLL_SECONDS)
-        elif sending is not None and (reached := _reach(delivery)) > self._furthest:
-            self._furthest = reached  # what is sent again after a rewind is no progress
-            self._failures, self._progress_at = 0, time.monotonic()
-            if not backend.durable_on_close:
-                self._allowance = 0.0
+        if sending and isinstance(upload := sending[0], Checkpoint | Artifact):
+            self._busy_until = time.monotonic() + upload_seconds(_size(self._folder, upload))
+        try:
+            has_worked = delivery.advance()
+            # What is sent again after a rewind is no progress.
+            if sending is not None and (reached := _reach(delivery)) > self._furthest:
+                self._furthest, self._failures, self._progress_at = reached, 0, time.monotonic()
+        finally:
+            self._busy_until = 0.0
         if not delivery.outbox:
             self.position = delivery.cursor.journal_seq
+        if not (has_worked or delivery.done):
+            if self._failed_at and time.monotonic() - self._failed_at > _CALM_SECONDS:
+                self._report_recovery()
+            if self._ended.wait(_POLL_SECONDS):
+                time.sleep(0.01)
 
     def _back_off(self, error: Exception) -> None:
         if self._failed_at is None:
@@ -112,16 +113,12 @@ class Worker(threading.Thread):
                     f"{self.name} is failing ({describe(error)}). Its points are kept and will be sent again."
                 )
             )
-        self._failures, self._failed_at, self._allowance = self._failures + 1, time.monotonic(), 0.0
+        self._failures, self._failed_at = self._failures + 1, time.monotonic()
         seconds = min(0.1 * 2 ** min(self._failures, 10), _MAX_BACKOFF_SECONDS)
         if self._ended.is_set():
             time.sleep(min(seconds, 1.0))
         else:
             self._ended.wait(seconds)
-
-    def _wait(self, seconds: float) -> None:
-        if self._ended.wait(seconds):
-            time.sleep(0.01)
 
     def _report_recovery(self) -> None:
         if self._failed_at is not None:
@@ -139,9 +136,10 @@ def _reach(delivery: Delivery) -> tuple[int, ...]:
     return cursor.attempt, cursor.offset, cursor.ending is not None, -len(delivery.outbox)
 
 
-def _upload_seconds(folder: RunFolder, upload: Checkpoint | Artifact) -> float:
+def _size(folder: RunFolder, upload: Checkpoint | Artifact) -> int:
     if isinstance(upload, Checkpoint):
-        return upload.size / _SLOWEST_UPLOAD_BYTES_PER_SECOND
-    path = folder.path / upload.file
-    is_staged = path.exists() and path.resolve().is_relative_to(folder.path.resolve())
-    return size_of(path) / _SLOWEST_UPLOAD_BYTES_PER_SECOND if is_staged else 0.0
+        return upload.size
+    try:
+        return size_of(folder.inside(upload.file))
+    except (OSError, FormatError):
+        return 0  # the channel skips it, and says why

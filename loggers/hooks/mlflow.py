@@ -57,7 +57,10 @@ class MlflowLoggerHook(TrackerHook):
 
     @functools.cached_property
     def mlflow_pytorch(self) -> Any:
-        return importlib.import_module("mlflow.pytorch")
+        handlers = list(logging.root.handlers)
+        module = importlib.import_module("mlflow.pytorch")
+        logging.root.handlers[:] = handlers  # the import configures logging, which is the user's to do
+        return module
 
     def make_backend(self, **common: Any) -> MlflowBackend:
         tags, params = (redact(to_plain(each or {})) for each in (self.tags, self.params))

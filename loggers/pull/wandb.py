@@ -72,7 +72,7 @@ def _find_offline(files: list[Path], run_id: str, which: Which) -> RemoteCheckpo
     held = {
         alias: record.artifact
         for path in files
-        for record in _records(path)
+        for record in read_records(path)
         if record.HasField("artifact") and record.artifact.name == f"checkpoint-{run_id}"
         for alias in record.artifact.aliases
     }
@@ -114,7 +114,7 @@ def _describe(
     return RemoteCheckpoint(name, facts.step, facts.size, facts.sha256, name not in paths, fetch)
 
 
-def _records(path: Path) -> Iterator[Any]:
+def read_records(path: Path) -> Iterator[Any]:
     """A .wandb file is a LevelDB log of protobuf records. The SDK has no reader for it in Python."""
     messages = importlib.import_module("wandb.proto.wandb_internal_pb2")  # filled in at run time
     record = b""

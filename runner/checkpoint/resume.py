@@ -164,6 +164,8 @@ class Resumption:
     def place(self) -> None:
         """Set the run's length, and stand in the workflow and the data where the checkpoint stood."""
         runner, flow = self.runner, self.runner.workflow
+        if "recorder" in self.state and not self._new_run:  # Inline loggers need it in `before_run`.
+            runner.recorder.load_state_dict(self.state["recorder"])
         same_unit = self.state.get("by_epoch") == runner.by_epoch
         if self._length == "checkpoint":
             check(
@@ -217,7 +219,7 @@ class Resumption:
         self.runner.logger.warning("Resuming from %s is not exact: %s.", self.path.name, reason)
 
     def restore(self) -> None:
-        """After `before_run`: give the hooks and the recorder their state."""
+        """After `before_run`: give the hooks their state."""
         runner = self.runner
         if self.state:
             for key in sorted(runner.dispatcher.stateful().keys() - self.state["hooks"].keys()):
@@ -230,8 +232,6 @@ class Resumption:
             )
             self.averages = {}
         self._report_length()
-        if "recorder" in self.state and not self._new_run:
-            runner.recorder.load_state_dict(self.state["recorder"])
 
     def has_state_for(self, hook: object) -> bool:
         keys = self.state.get("hooks", {})

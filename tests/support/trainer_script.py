@@ -7,6 +7,7 @@ import json
 import os
 import select
 import sys
+import time
 from pathlib import Path
 
 from loggers import Run
@@ -20,8 +21,11 @@ def train(work_dir, backends, resume=None, pause_at=None, save_every=10, workers
         if workers:
             import torch
 
-            batches = iter(torch.utils.data.DataLoader(range(100), num_workers=workers))
-            next(batches)
+            # Stuck, as workers on a dead mount are, so that they outlive the trainer.
+            loader = torch.utils.data.DataLoader(
+                [0], num_workers=workers, worker_init_fn=lambda _: time.sleep(300)
+            )
+            _keeps_workers_alive = iter(loader)
         while (order := next_order(wait=step == pause_at, seconds=seconds)) != "finish":
             if order == "raise":
                 raise RuntimeError("the step failed")

@@ -1,41 +1,15 @@
-"""Reads W&B's offline `.wandb` files, which are LevelDB logs of protobuf records."""
+"""What W&B's offline files hold."""
 
-import io
 import json
-import zlib
 from pathlib import Path
 
-BLOCK_BYTES, HEADER_BYTES = 32 * 1024, 7
-ENDS_A_RECORD = {1, 4}
-
-
-def _fragments(path):
-    with open(path, "rb") as file:
-        for index, raw in enumerate(iter(lambda: file.read(BLOCK_BYTES), b"")):
-            block = io.BytesIO(raw)
-            block.seek(0 if index else HEADER_BYTES)
-            while len(header := block.read(HEADER_BYTES)) == HEADER_BYTES:
-                fragment = block.read(int.from_bytes(header[4:6], "little"))
-                if zlib.crc32(header[6:] + fragment) != int.from_bytes(header[:4], "little"):
-                    return
-                yield header[6], fragment
+from loggers.pull.wandb import read_records
 
 
 def wandb_records(folder, kind):
-    """The records of one kind (`history`, `config`, `exit`, `artifact`, `run`...) in every file below `folder`."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    found = []
-    for path in sorted(Path(folder).rglob("*.wandb"), key=lambda path: path.stat().st_mtime_ns):
-        pieces = []
-        for fragment_kind, fragment in _fragments(path):
-            pieces.append(fragment)
-            if fragment_kind in ENDS_A_RECORD:
-                record = Record.FromString(b"".join(pieces))
-                pieces.clear()
-                if record.WhichOneof("record_type") == kind:
-                    found.append(getattr(record, kind))
-    return found
+    """The records of one kind (`history`, `exit`, `artifact`...) in every file below `folder`."""
+    files = sorted(Path(folder).rglob("*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    return [getattr(each, kind) for file in files for each in read_records(file) if each.HasField(kind)]
 
 
 def as_dict(items):
@@ -56,7 +30,7 @@ def wandb_artifacts(folder, kind="model"):
     """[(aliases, {name: bytes})]."""
     return [
         (
-            list(each.aliases),
+            sorted(each.aliases),
             {entry.path: Path(entry.local_path).read_bytes() for entry in each.manifest.contents},
         )
         for each in wandb_records(folder, "artifact")

@@ -165,8 +165,6 @@ def test_a_killed_trainer_is_noticed_while_its_dataloader_workers_live(proxy, wo
         workers = [
             each for each in trainer.family() if not is_gone(each) and each.cmdline()[1].endswith("script.py")
         ]
-        for worker in workers:
-            worker.suspend()
         trainer.process.kill()
         wait_until(lambda: is_gone(courier), "the courier to finish")
         assert [is_gone(worker) for worker in workers] == [False, False]
@@ -234,7 +232,7 @@ def test_a_checkpoint_overwritten_or_pruned_before_its_upload_arrives_whole(prox
         proxy.fault = None
         trainer.finish()
     run_id, client = in_mlflow(proxy.server, work)[0].info.run_id, proxy.server.client()
-    files = [client.download_artifacts(run_id, f"checkpoints/{step}/last.json", ".") for step in (10, 20, 30)]
+    files = [client.download_artifacts(run_id, f"checkpoints/{step}/last.json") for step in (10, 20, 30)]
     assert [json.loads(Path(file).read_text())["step"] for file in files] == [10, 20, 30]
     assert not any((trainer.folder.path / "staged").iterdir())
 
