@@ -38,6 +38,10 @@ def guard(close: Closer) -> None:
     _open.append(close)
     atexit.unregister(_close_all)  # registered last, it runs before the exit handlers of torch and the SDKs
     atexit.register(_close_all)
+    if (children := sys.modules.get("multiprocessing")) and children.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _close_all, exitpriority=100)  # a forked child runs no exit handlers
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _was_terminated = False
         signal.signal(signal.SIGTERM, _terminate)
@@ -68,7 +72,7 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 def _close_all() -> None:
     # At a prompt or in a notebook, the last exception was some earlier cell's and ended nothing.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    error = Terminated() if _was_terminated else uncaught
+    error = Terminated() if _was_terminated else sys.exception() or uncaught
     for close in list(_open):
         close(status_of(error), error)
 

@@ -83,3 +83,7 @@ def _leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield from _leaves(value, name + "/")
         else:
             yield name, value
+
+
+def is_all_evaluation(values: Mapping[Any, Any]) -> bool:
+    return bool(values) and all(str(name).startswith(("val/", "test/")) for name in values)

@@ -30,7 +30,7 @@ from loggers.events import (
 from loggers.journal.reader import last_training_step
 from loggers.plain import clean, to_plain
 from loggers.ranks import global_rank
-from loggers.rows import RowMaker
+from loggers.rows import RowMaker, is_all_evaluation
 from loggers.secrets import redact, redact_text
 from loggers.session import Session
 from loggers.values import Transfer, start_transfer, to_number
@@ -116,12 +116,15 @@ class Run:
         if self._session:
             self._session.step = step
 
-    def state_dict(self) -> dict[str, Any]:
-        """Save this in your checkpoint, after logging its step, and pass it as `resume`."""
+    def state_dict(self, step: int | None = None) -> dict[str, Any]:
+        """Save this in your checkpoint, and pass it as `resume`. Give `step` if nothing was logged at it."""
         if self._session is None:
             return {}
+        if step is None:
+            logged = [row.step for row in list(self._newest.values()) if row.mode != "system"]
+            step = max([self.step + self._watcher.steps_ahead, *logged])
         start = self._session.start
-        return {"run": start.run, "name": start.name, "attempt": start.attempt, "step": self.step}
+        return {"run": start.run, "name": start.name, "attempt": start.attempt, "step": int(step)}
 
     def watch(self, optimizer: Any, name: str | None = None) -> None:
         """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too."""
@@ -149,7 +152,8 @@ class Run:
             if not self._is_open(list(values)):
                 return
         if type(step) is not int or not 0 <= step < 1 << 53:
-            step = self._step(step, list(values), advance=mode == "train")
+            is_training = mode == "train" and not is_all_evaluation(values)
+            step = self._step(step, list(values), advance=is_training)
         if epoch is not None:
             epoch = self._rows.whole_number(epoch, "epoch", list(values), None)
         mode = mode if mode == "train" else clean(str(mode))
@@ -226,8 +230,9 @@ class Run:
         with self._attempt(f"the file {path}") as is_open:
             if is_open and self._session:
                 source = Path(os.path.abspath(path))
-                file = staging.stage(self._session.folder, source, staging.MEDIA)
-                self.record(Artifact(name=clean(name or source.name), step=self._step(step, path), file=file))
+                name = clean(name or source.name)
+                file = staging.stage(self._session.folder, source, staging.MEDIA, name=name)
+                self.record(Artifact(name=name, step=self._step(step, path), file=file))
 
     def log_checkpoint(
         self,

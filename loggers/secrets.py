@@ -56,7 +56,12 @@ _URI_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]+(?=@)|(://[^/\s:@]*:)(?!\d+/)
 _URI_TOKEN = re.compile(r"(https?://)[^/\s:@]{16,}(?=@)")
 _URI_QUERY = re.compile(r"([?&]([\w.-]{1,64})=)[^&\s'\"]+")
 _ASSIGNMENT = re.compile(r"""\b(([A-Za-z_][\w-]{0,63})['"]?\s{0,8}[=:]\s{0,8})('[^'\n]*'|"[^"\n]*")""")
-_FLAG = re.compile(r"(--([\w-]{1,64})[= ]|\b([A-Z][A-Z_]{2,63})=)[^\s'\"-][^\s'\"]*")
+_FLAG = re.compile(r"(--([\w-]{1,64}) )[^\s'\"-][^\s'\"]*")
+_UNQUOTED = re.compile(
+    r"(?<![\w-])(([\w-]{0,40}?(?:pass|pwd|secret|token|key|auth|credential|cookie)[\w-]{0,40})(?:=|: )(?:Bearer |Basic )?)"
+    r"(?![-+.\deE]+(?![^\s,;)}])|None\b|True\b|False\b)[^\s'\"*,;&(\[{][^\s'\",;&)}]*",
+    re.IGNORECASE,
+)
 _SHORTEST_KNOWN_SECRET = 8
 
 
@@ -81,7 +86,10 @@ def redact(value: Any) -> Any:
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [redact(item) for item in value]
+        return [
+            MASK if _is_secret_flag(before) else redact(item)
+            for before, item in itertools.pairwise([None, *value])
+        ]
     return redact_text(value) if isinstance(value, str) else value
 
 
@@ -94,7 +102,8 @@ def redact_text(text: str) -> str:
         text = _URI_PASSWORD.sub(lambda match: (match[1] or match[2]) + MASK, text)
         text = _URI_TOKEN.sub(rf"\1{MASK}", text)
         text = _URI_QUERY.sub(_mask_query, text)
-    text = _FLAG.sub(lambda m: m[1] + MASK if is_secret_name(m[2] or m[3]) else m[0], text)
+    for pattern in (_FLAG, _UNQUOTED):
+        text = pattern.sub(lambda m: m[1] + MASK if is_secret_name(m[2]) else m[0], text)
     return _ASSIGNMENT.sub(lambda m: f"{m[1]}'{MASK}'" if is_secret_name(m[2]) else m[0], text)
 
 
@@ -102,6 +111,11 @@ def _mask_query(match: re.Match[str]) -> str:
     name = match[2].lower()
     is_secret = is_secret_name(match[2]) or name in ("key", "sig") or name.endswith("signature")
     return match[1] + MASK if is_secret else match[0]
+
+
+def _is_secret_flag(item: object) -> bool:
+    """As in `sys.argv`, where the secret is the next item."""
+    return isinstance(item, str) and re.fullmatch(r"--[\w-]+", item) is not None and is_secret_name(item)
 
 
 def _can_be_secret(value: object) -> bool:

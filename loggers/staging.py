@@ -36,9 +36,9 @@ def reserve(folder: RunFolder, area: str, name: str) -> str:
     return place
 
 
-def stage(folder: RunFolder, source: Path, area: str = STAGED, *, link: bool = False) -> str:
+def stage(folder: RunFolder, source: Path, area: str = STAGED, *, link: bool = False, name: str = "") -> str:
     """Copy a file or folder into the run. A hard `link` is free, but follows later writes to the same inode."""
-    relative = reserve(folder, area, source.name)
+    relative = reserve(folder, area, name.replace("/", "_") if name.strip(".") else source.name)
     target = folder.path / relative
     copy = functools.partial(_copy_file, link=link)
     try:

@@ -45,9 +45,13 @@ class Watcher:
         self._one_step_each = len(rounds) == step - previous
         return list(enumerate(rounds, previous + 1)) if self._one_step_each else [(step, rounds[-1])]
 
+    @property
+    def steps_ahead(self) -> int:
+        """Of the last training row, if optimizer steps and logged steps have kept pace."""
+        return len(self.pending) if self._one_step_each else 0
+
     def take_rest(self, previous: int) -> list[tuple[int, Schedule]]:
-        """The steps after the last training row, if optimizer steps and logged steps have kept pace."""
-        return self.take(previous, previous + len(self.pending)) if self._one_step_each else []
+        return self.take(previous, previous + self.steps_ahead) if self.steps_ahead else []
 
     def stop(self) -> None:
         for handle in self._handles.values():

@@ -6,7 +6,7 @@ So a replay after a kill produces the same points with the same timestamps.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 import msgspec
@@ -67,8 +67,15 @@ class Windows(msgspec.Struct, omit_defaults=True):
     means: Means = msgspec.field(default_factory=Means)
     tail: Scalars | None = None
     """The last row that went into `means`."""
+    step: int | None = None
+    late: set[str] = set()
+    """Names that come in a step's second row. A window waits for them."""
 
     def add(self, row: Scalars, cadence: Cadence) -> list[Scalars]:
+        if row.mode == "train":
+            if row.step == self.step:
+                self.late.update(row.values)
+            self.step = row.step
         old = self.newest
         if old and old.step == row.step and old.mode == row.mode and old.between_steps == row.between_steps:
             self.newest = replace(old, values=old.values | row.values, schedule=old.schedule | row.schedule)
@@ -90,24 +97,27 @@ class Windows(msgspec.Struct, omit_defaults=True):
             return [*complete, row]
         self.means.add(row.values, row.samples)
         self.tail = row if row.schedule or not self.tail else replace(row, schedule=self.tail.schedule)
-        return complete + self._close() if due else complete
+        return complete + self._close(keep=self.late.difference(row.values)) if due else complete
 
     def finish(self, cadence: Cadence) -> list[Scalars]:
         """The run's final, partial window is always reported."""
         return self.seal(cadence) + self._close()
 
     def _leave_window(self, tail: Scalars, row: Scalars, cadence: Cadence) -> list[Scalars]:
+        if row.step != tail.step and is_due(tail, cadence, self.total_steps):
+            return self._close()
         if cadence.by_epoch and row.epoch_step is not None and row.epoch != tail.epoch:
             partial = self._close()
             return [] if cadence.ignore_last else partial
         windows = {(_position(each, cadence) - 1) // cadence.interval for each in (tail, row)}
         return self._close() if len(windows) > 1 else []
 
-    def _close(self) -> list[Scalars]:
+    def _close(self, keep: Collection[str] = ()) -> list[Scalars]:
         if self.tail is None:
             return []
+        kept = {name: self.means.totals.pop(name) for name in sorted(keep) if name in self.means.totals}
         row = replace(self.tail, values=self.means.result())
-        self.tail, self.means = None, Means()
+        self.tail, self.means = replace(row, values={}, schedule={}) if kept else None, Means(kept)
         return [row]
 
 
@@ -117,6 +127,8 @@ class StepAxis(msgspec.Struct, omit_defaults=True):
     sent: dict[str, Scalars] = {}
     """By mode, what went out at the latest step."""
     schedule_step: int | None = None
+    schedule_tags: list[str] = []
+    """What training rows have sent at `schedule_step`."""
     held: Scalars | None = None
     """A validation row's LR, which gives way if a training row comes to the same step."""
 
@@ -130,11 +142,12 @@ class StepAxis(msgspec.Struct, omit_defaults=True):
             if self.held and self.held.step <= row.step:
                 rows += self.release() if self.held.step < row.step else []
                 self.held = None
-            if row.step == self.schedule_step:
-                row = replace(row, schedule={})
-            elif row.mode == "train":
-                self.schedule_step = row.step
-            else:
+            sent = self.schedule_tags if row.step == self.schedule_step else []
+            if sent:
+                row = replace(row, schedule={tag: v for tag, v in row.schedule.items() if tag not in sent})
+            if row.mode == "train":
+                self.schedule_step, self.schedule_tags = row.step, [*sent, *row.schedule]
+            elif row.schedule:
                 self.held, row = replace(row, values={}), replace(row, schedule={})
         return [*rows, row] if row.values or row.schedule else rows
 

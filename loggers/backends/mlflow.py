@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -17,12 +18,16 @@ from loggers.backends.mlflow_names import MAX_PARAM, MAX_TAG, announced_name, le
 from loggers.digest import size_of
 from loggers.errors import BlockedError, RejectedError
 from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Image, Resume, Scalars, Status, Text
+from loggers.notices import describe
 from loggers.plain import to_plain
 from loggers.secrets import redact
 
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "killed": "KILLED"}
 _ID_TAG = "hookline.run"
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+# Without it, MLflow's pages open the experiment in their view for LLM traces.
+_TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}
+_ARTIFACT_PATIENCE_SECONDS = 20.0
 _SQLITE = "sqlite:///"
 
 
@@ -81,6 +86,7 @@ class MlflowBackend(Backend, kw_only=True):
         from mlflow import MlflowClient
 
         self._context, self._state = context, context.state
+        self._uploads_fail_since = 0.0
         self._client = MlflowClient(self.tracking_uri)
         with _translated(BlockedError):
             info = self._find_or_create_run().info
@@ -118,7 +124,10 @@ class MlflowBackend(Backend, kw_only=True):
                 for twin in self._runs_with_our_id(self._experiment):
                     if twin.info.run_id != self._id and not twin.data.metrics:
                         self._client.delete_run(twin.info.run_id)
+        try:
             self._upload_config()
+        except Exception as error:
+            self._context.notify(f"config.json could not be uploaded ({describe(error)})")
 
     def _find_or_create_run(self) -> Any:
         from mlflow.exceptions import MlflowException
@@ -154,7 +163,7 @@ class MlflowBackend(Backend, kw_only=True):
         if (uri := self.tracking_uri or "").startswith(_SQLITE):  # beside the database, wherever we run
             location = str(Path(uri.removeprefix(_SQLITE)).parent / "mlruns")
         try:
-            return str(self._client.create_experiment(self.exp_name, location))
+            return str(self._client.create_experiment(self.exp_name, location, _TRAINING_EXPERIMENT))
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
@@ -187,6 +196,27 @@ class MlflowBackend(Backend, kw_only=True):
                 self._set_tags({f"hookline.resumed.{self._context.attempt}": f"after step {event.step}"})
             case Gap():
                 self._set_tags({f"hookline.gap.{event.seq}": event.describe()})
+            case Text() | Image() | Artifact() | Checkpoint():
+                with self._uploading(can_give_up=not isinstance(event, Checkpoint)):
+                    self._write_artifact(event)
+
+    @contextlib.contextmanager
+    def _uploading(self, *, can_give_up: bool) -> Iterator[None]:
+        """An artifact store that is broken, beside a server that works, must not hold up the metrics for ever."""
+        try:
+            yield
+        except Exception as error:
+            self._client.get_run(self._id)
+            self._uploads_fail_since = self._uploads_fail_since or time.monotonic()
+            has_lasted = time.monotonic() - self._uploads_fail_since > _ARTIFACT_PATIENCE_SECONDS
+            is_permanent = isinstance(error, PermissionError | NotADirectoryError | ImportError)
+            if is_permanent or type(error).__name__ == "NoCredentialsError" or (can_give_up and has_lasted):
+                raise RejectedError(f"the artifact store does not work ({describe(error)})") from error
+            raise
+        self._uploads_fail_since = 0.0
+
+    def _write_artifact(self, event: Text | Image | Artifact | Checkpoint) -> None:
+        match event:
             case Text():
                 self._client.log_text(self._id, event.text, f"text/{legal_name(event.tag)}/{event.step}.txt")
             case Image():

@@ -63,6 +63,7 @@ class TensorboardBackend(Backend, kw_only=True):
         from tensorboard.compat.proto import event_pb2
 
         self._proto, self._state = event_pb2, context.state
+        self._trial = f"{context.name} {context.run_id}"
         directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
         self._path = directory / f"events.out.tfevents.{int(context.started)}.{context.run_id}"
         size = self._state.get("size", 0)
@@ -72,7 +73,10 @@ class TensorboardBackend(Backend, kw_only=True):
         if is_lost or not size:
             self._state.update(size=0, time=context.started, step=0, kept=[])
             # The Python server ignores the first start marker that it meets, so a resume needs one before it.
-            self._append([self._event(0, file_version="brain.Event:2"), self._marker(0), self._layout()])
+            # A second at step 0, in a run that goes on from another work dir, would purge everything.
+            is_first = set(directory.glob(f"*tfevents*.{context.run_id}")) <= {self._path}
+            markers = [self._marker(0)] if is_first else []
+            self._append([self._event(0, file_version="brain.Event:2"), *markers, self._layout()])
 
     def write(self, events: Sequence[Event]) -> None:
         self._append([record for event in events for record in self._records(event)])
@@ -184,7 +188,7 @@ class TensorboardBackend(Backend, kw_only=True):
 
         # Readers keep one set of hparams per run, so each set must be whole.
         config = self._state["config"] = self._state.get("config", {}) | values
-        yield self._summary(hparams_pb(hparams_of(config), start_time_secs=self._state["time"]))
+        yield self._summary(hparams_pb(hparams_of(config), self._trial, self._state["time"]))
         yield self._text("config", json.dumps(config, indent=2, ensure_ascii=False), step=0)
 
     def _layout(self) -> Any:

@@ -35,12 +35,12 @@ class TextBackend(Backend, kw_only=True):
         super().__post_init__()
         self.print_line: Callable[[str], None] = lambda line: print(line, flush=True)
         self.path: Path | None = None
-        self._banners = 0
+        self._banners, self._shown_at = 0, 0.0
         self._total: int | None = None
         self._first: tuple[int, float] | None = None
 
     def open(self, context: Context) -> None:
-        self._state = context.state
+        self._state, self._notify = context.state, context.notify
         stamp = time.strftime("%Y%m%d_%H%M%S", time.localtime(context.started))
         wanted = Path(self.file or context.work_dir / f"{stamp}.log.json")
         if "copy" not in self._state:
@@ -78,15 +78,20 @@ class TextBackend(Backend, kw_only=True):
         os.close(self._fd)
 
     def _show(self, line: str) -> None:
-        if self.console:
-            self.print_line(line)
+        try:
+            if self.console:
+                self.print_line(line)
+        except (OSError, ValueError) as error:  # a closed pipe must not cost the file its rows
+            self._notify(f"the console cannot be written ({type(error).__name__}); {self.path} still is")
 
     def _show_row(self, row: Scalars) -> None:
         if self.banner and self.banner_interval > 0 and row.step // self.banner_interval != self._banners:
             self._banners = row.step // self.banner_interval
             self._show(self.banner)
-        if self.console:
-            self.print_line(self._line(row))
+        # A watched optimizer's unlogged steps come in a burst of rows without values.
+        if self.console and (row.values or row.time - self._shown_at >= 1.0):
+            self._shown_at = row.time
+            self._show(self._line(row))
 
     def _line(self, row: Scalars) -> str:
         fields = [

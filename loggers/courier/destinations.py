@@ -73,7 +73,17 @@ def restore(
                 f"Give it with --set {name}.{option}=..."
                 + (f" or {cls.environment[option]}" if option in cls.environment else "")
             )
+    options |= {
+        option: _without_masked(value) for option, value in recorded.items() if option not in cls.portable
+    }
     return configure(cls, options | named).resolve()
+
+
+def _without_masked(value: Any) -> Any:
+    """A nested credential is left out, so that the SDK looks for it in its usual places."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_masked(item) for key, item in value.items() if item != MASK}
 
 
 def _refuse_foreign_options(name: str, cls: type[Backend], recorded: Mapping[str, Any]) -> None:

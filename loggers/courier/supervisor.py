@@ -26,6 +26,13 @@ _SILENCE_SECONDS = 60.0
 """Beyond the timeout. A courier that says nothing for so long is frozen."""
 _MAX_RESTARTS_AFTER_END = 3
 _BAR_DELAY_SECONDS = 1.0
+_APPEND_TO_FILE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+
+# A DataLoader worker forked during a spawn would keep its pipes open, and the spawn would wait for that worker.
+_spawning = threading.RLock()
+os.register_at_fork(
+    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
+)
 
 
 def order_for(name: str, backend: Backend, through: int) -> Order:
@@ -51,7 +58,6 @@ class Supervisor:
         self._ending = threading.Event()
         self._finished = threading.Event()
         self._stopped = False
-        self._spawning = threading.Lock()
         self._once = notices.Once()
         self._process: subprocess.Popen[bytes] | None = None
         threading.Thread(target=self._keep_running, name="hookline-supervisor", daemon=True).start()
@@ -73,17 +79,23 @@ class Supervisor:
 
     def _run_once(self) -> bool:
         """True if the courier left on purpose."""
-        read_fd, write_fd = os.pipe()
-        with open(read_fd, "rb") as reports:
-            with open(write_fd, "wb"), self._spawning:
-                if self._stopped:
-                    return True
-                self._process = process = self._spawn(write_fd)
+        with _spawning:
+            if self._stopped:
+                return True
+            read_fd, write_fd = os.pipe()
             try:
-                return any(self._hear(msgspec.json.decode(line, type=Report)) for line in reports)
+                self._process = process = self._spawn(write_fd)
+            except OSError:
+                os.close(read_fd)
+                raise
             finally:
-                self._kill()
-                process.wait()
+                os.close(write_fd)
+        try:
+            with open(read_fd, "rb") as reports:
+                return any(self._hear(msgspec.json.decode(line, type=Report)) for line in reports)
+        finally:
+            self._kill()
+            process.wait()
 
     def _spawn(self, write_fd: int) -> subprocess.Popen[bytes]:
         job = msgspec.json.encode(self._job)
@@ -131,7 +143,7 @@ class Supervisor:
         except KeyboardInterrupt:
             return False
         finally:
-            with self._spawning:
+            with _spawning:
                 self._stopped = True
                 self._kill()
             self._finished.wait(5.0)
@@ -139,9 +151,6 @@ class Supervisor:
 
     def _is_frozen(self) -> bool:
         return time.monotonic() - self._heard_at > self._job.timeout + _SILENCE_SECONDS
-
-
-_APPEND_TO_FILE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
 
 
 @contextlib.contextmanager
@@ -154,7 +163,8 @@ def _progress_bars(total: int) -> Iterator[Callable[[Mapping[str, int]], None]]:
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     is_visible = console.is_terminal or console.is_jupyter
     tasks: dict[str, TaskID] = {}
-    with Bars(*columns, console=console, transient=True, disable=not is_visible) as bars:
+    # No refresh thread: this may run at exit, when Python 3.12 starts none.
+    with Bars(*columns, console=console, auto_refresh=False, transient=True, disable=not is_visible) as bars:
 
         def show(positions: Mapping[str, int]) -> None:
             if positions and not tasks and not is_visible:
@@ -163,5 +173,6 @@ def _progress_bars(total: int) -> Iterator[Callable[[Mapping[str, int]], None]]:
                 tasks[name] = bars.add_task(f"delivering to {name}", total=total)
             for name, task in tasks.items():
                 bars.update(task, completed=positions.get(name, total))
+            bars.refresh()
 
         yield show

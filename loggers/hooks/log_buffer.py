@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -35,20 +34,25 @@ class LogBuffer:
     def update(self, vars: Mapping[str, Any], count: float = 1) -> None:
         if not isinstance(vars, Mapping):
             raise ArgumentError(f"log_vars must be a dict of names and values, not a {type(vars).__name__}")
-        values = dict(vars)
+        values = numbers = dict(vars)
         for name, value in values.items():
             if type(value) is not float:
-                with contextlib.suppress(ValueError, RuntimeError):  # reported when the row is recorded
+                try:
                     values[name] = to_number(value)
+                except (ValueError, RuntimeError):
+                    # Reported when the row is recorded. Kept in the history, logits would fill the device.
+                    numbers = {key: each for key, each in numbers.items() if key != name}
+                else:
+                    numbers[name] = values[name]
         self._fresh.append((values, count))
-        self._history.append((values, count))
+        self._history.append((numbers, count))
 
     def average(self, n: int = 0) -> None:
         """Put the weighted mean of each name's latest `n` values in `output`; 0 means all."""
         if n < 0:
             raise ArgumentError(f"n must be 0 or more, not {n}")
         for name, pairs in self._by_name().items():
-            numbers = [(float(value), count) for value, count in pairs[-n:] if hasattr(value, "__float__")]
+            numbers = [(float(value), count) for value, count in pairs[-n:]]
             if weight := sum(count for _, count in numbers):
                 mean = sum(value * count for value, count in numbers) / weight
                 self.output[name] = self._averaged[name] = mean

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,10 @@ import pytest
 import torch
 from PIL import Image
 
-from loggers import ArgumentError, Backend, Run, TextBackend, read_run
+from loggers import ArgumentError, Backend, Run, TensorboardBackend, TextBackend, read_run
 from loggers.errors import MissingPackageError, RunNotFoundError
-from loggers.journal.folder import find_runs
 from tests.support.loopback import wait_until
-from tests.support.readback import tensorboard_points
+from tests.support.readback import tensorboard_points, tensorboard_view
 
 
 def python(code, **options):
@@ -326,9 +326,68 @@ def test_text_shows_rounded_values_and_stores_exact_ones(capsys):
     assert math.isnan(rows[0]["bad"])
 
 
-def test_a_failing_console_does_not_stop_the_run(mocker, caplog):
+def test_a_failing_console_costs_the_file_nothing(mocker, caplog):
     mocker.patch("builtins.print", side_effect=BrokenPipeError)
     with Run("w") as run:
         log_steps(run, [1, 2], 1.0)
     assert len(caplog.messages) == 1
-    assert len(read_run(find_runs("w")[0].path).scalars("train/loss")[0]) == 2
+    assert len(next(Path("w").glob("*.log.json")).read_text().splitlines()) == 2
+
+
+def test_unlogged_steps_of_a_watched_optimizer_do_not_flood_the_console(capsys):
+    optimizer = sgd(0.1)
+    with Run("w") as run:
+        run.watch(optimizer)
+        for _ in range(500):
+            optimizer.step()
+        run.log({"loss": 1.0}, 500)
+    assert len(capsys.readouterr().out.splitlines()) < 50
+    assert len(read_run("w").scalars("learning_rate")[0]) == 500
+
+
+def test_a_resume_keeps_a_validation_that_came_after_the_last_training_row():
+    with Run("w", []) as run:
+        run.log({"loss": 1.0}, 100)
+        run.log({"val/acc": 0.1})
+        run.log({"val/acc": 0.2}, 120)
+    Run("w", [], resume=run.state_dict()).close()
+    assert read_run("w").scalars("val/acc") == ([100, 120], [0.1, 0.2])
+
+
+def test_a_resume_in_another_work_dir_keeps_tensorboards_history():
+    with Run("a", [TensorboardBackend(log_dir="tb")]) as run:
+        state = log_steps(run, [1, 2], 1.0)
+    time.sleep(1)  # event files are named by the second
+    with Run("b", [TensorboardBackend(log_dir="tb")], resume=state) as run:
+        log_steps(run, [3], 2.0)
+    assert tensorboard_view("tb")["train/loss"] == [(1, 1), (2, 1), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("method", "ending", "status"), [("fork", "pass", "finished"), ("spawn", "1 / 0", "failed")]
+)
+def test_a_run_left_open_in_a_multiprocessing_child_ends_with_it(method, ending, status):
+    Path("script.py").write_text(
+        "import multiprocessing, loggers\n"
+        f"def train():\n    loggers.Run('w').log({{'loss': 1.0}})\n    {ending}\n"
+        f"if __name__ == '__main__':\n    multiprocessing.get_context('{method}').Process(target=train).start()\n"
+    )
+    subprocess.run([sys.executable, "script.py"], capture_output=True, check=True)
+    assert read_run("w").status == status
+
+
+def test_workers_forked_while_the_courier_starts_do_not_hold_it_up():
+    result = python(
+        """
+        import multiprocessing, time
+        from loggers import Run
+
+        for index in range(4):
+            with Run(f"w/{index}", ["tensorboard"]) as run:
+                for _ in range(8):
+                    multiprocessing.get_context("fork").Process(target=time.sleep, args=(300,), daemon=True).start()
+                run.log({"loss": 1.0})
+        """,
+        timeout=80,
+    )
+    assert (result.returncode, tensorboard_points("w")) == (0, {"train/loss": [(1, 1.0)] * 4})

@@ -36,6 +36,10 @@ def test_ordinary_names(name):
         ("https://h/a?token=abc&page=2", "https://h/a?token=***&page=2"),
         ("cfg = dict(api_key='abc', lr='0.1')", "cfg = dict(api_key='***', lr='0.1')"),
         ("train.py --hf-token abc --lr 3", "train.py --hf-token *** --lr 3"),
+        ("db.password=hunter2 host=db", "db.password=*** host=db"),
+        ("api_key: sk-1\nAuthorization: Bearer abc", "api_key: ***\nAuthorization: Bearer ***"),
+        ("--token=abc HF_TOKEN=abc", "--token=*** HF_TOKEN=***"),
+        ("loss_token: 0.25, img_key=img, auth=None", "loss_token: 0.25, img_key=img, auth=None"),
         ("http://host:5000/a@b", "http://host:5000/a@b"),
     ],
 )
@@ -51,3 +55,7 @@ def test_a_secret_from_the_environment_is_masked_under_any_name(monkeypatch):
 def test_nested_values_are_masked_and_switches_are_not():
     config = {"db": {"password": 1234, "port": 5}, "use_auth": True, "token": None}
     assert redact(config) == {"db": {"password": "***", "port": 5}, "use_auth": True, "token": None}
+
+
+def test_the_argument_after_a_secret_flag_is_masked():
+    assert redact(["--api-key", "abc", "--lr", "3"]) == ["--api-key", "***", "--lr", "3"]

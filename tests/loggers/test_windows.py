@@ -120,3 +120,17 @@ def test_a_restart_from_a_saved_cursor_changes_nothing(events, cadence, restart_
 def test_a_tag_has_one_value_at_a_step(events, cadence):
     places = [(tag, row.step) for row in deliver(events, **cadence) for tag in row.by_tag()]
     assert len(places) == len(set(places))
+
+
+@pytest.mark.parametrize("between", [Pause(), val(4, between_steps=False, acc=1.0)])
+def test_a_window_waits_for_a_name_that_comes_in_a_second_call(between):
+    rows = [row for step in range(1, 6) for row in (train(step, a=1.0), between, train(step, b=float(step)))]
+    assert points(rows, "train/b", interval=4) == [(4, 2.5), (5, 5.0)]
+
+
+def test_two_optimizers_logged_apart_at_one_step_both_arrive():
+    first, second = (Scalars(mode="train", step=1, schedule={f"learning_rate/{name}": 0.1}) for name in "gd")
+    assert [list(row.schedule) for row in deliver([first, Pause(), second])] == [
+        ["learning_rate/g"],
+        ["learning_rate/d"],
+    ]

@@ -35,7 +35,7 @@ def test_what_mlflow_would_refuse_arrives_mapped_with_one_warning(mlflow_sqlite,
         run.log_image("picture", np.zeros((2, 2)))
         run.log_histogram("weights", [1, 2]), run.log_histogram("biases", [1, 2])
         Path("a.txt").write_text("a file")
-        run.log_file("a.txt")
+        run.log_file("a.txt", name="named.txt")
         run.log_config({"model": {"depth": 50}})
     client = mlflow.MlflowClient(mlflow_sqlite)
     (stored,) = mlflow_runs(client)
@@ -54,7 +54,7 @@ def test_what_mlflow_would_refuse_arrives_mapped_with_one_warning(mlflow_sqlite,
     artifacts = Path(client.download_artifacts(stored.info.run_id, ""))
     assert json.loads((artifacts / "config.json").read_text()) == config | {"model": {"depth": 50}}
     assert (artifacts / "text/train/note/2.txt").read_text() == "<b>hello</b>"
-    assert (artifacts / "files/2/a.txt").read_text() == "a file"
+    assert (artifacts / "files/2/named.txt").read_text() == "a file"
     assert (artifacts / "images/train/picture/2/image.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -79,3 +79,16 @@ def test_best_uploads_the_best_checkpoint_alone(mlflow_sqlite):
     client = mlflow.MlflowClient(mlflow_sqlite)
     folder = Path(client.download_artifacts(mlflow_runs(client)[0].info.run_id, "checkpoints"))
     assert [path.read_text() for path in folder.rglob("*.pth")] == ["2"]
+
+
+def test_a_broken_artifact_store_holds_up_neither_metrics_nor_status(mlflow_sqlite, tmp_path, caplog):
+    Path("file").touch()
+    client = mlflow.MlflowClient(mlflow_sqlite)
+    client.create_experiment("broken", str(tmp_path / "file" / "artifacts"))
+    with Run("w", [MlflowBackend(tracking_uri=mlflow_sqlite, exp_name="broken")], config={"a": 1}) as run:
+        run.log({"note": "text"}, 1)
+        run.log({"loss": 1.0}, 2)
+        run.log_checkpoint("file")
+    (stored,) = mlflow_runs(client)
+    assert (stored.info.status, stored.data.metrics) == ("FINISHED", {"train/loss": 1.0})
+    assert "skipped checkpoint 'file': the artifact store does not work" in caplog.text

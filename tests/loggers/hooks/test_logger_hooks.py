@@ -208,3 +208,9 @@ def test_the_log_buffer_averages_tensors_that_need_gradients_and_stays_bounded()
         True,
         False,
     ]
+
+
+def test_the_log_buffer_does_not_keep_what_it_cannot_log():
+    buffer = LogBuffer()
+    buffer.update({"logits": torch.ones(3), "loss": torch.tensor(1.0)})
+    assert buffer.val_history == {"loss": [1.0]}
