@@ -31,6 +31,7 @@ def scratch():
         os.environ.update(
             dict.fromkeys(("XDG_CONFIG_HOME", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "TRACKIO_DIR"), folder)
         )
+        logging.getLogger("hookline").addFilter(lambda record: record.levelno > logging.INFO)
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         os.environ.pop("HOOKLINE_STORE", None)
         yield Path(folder)
@@ -55,11 +56,11 @@ def peers_python():
     return path
 
 
-def run_peer(name, folder, work, uri=""):
+def run_peer(name, folder, work, uri="", pause=0.0):
     """{"step": seconds per step, "wait": seconds at the end}, from `peer_loggers.py`."""
     folder.mkdir()
     (folder / "work.json").write_text(json.dumps(work))
-    command = [peers_python(), ROOT / "benchmarks/peer_loggers.py", name, uri]
+    command = [peers_python(), ROOT / "benchmarks/peer_loggers.py", name, uri, str(pause)]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:
         sys.exit(result.stderr)

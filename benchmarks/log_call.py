@@ -7,12 +7,15 @@ import json
 import time
 
 from benchmarks.common import median_of, new_database, rows, run_peer, scratch, verify
+from benchmarks.peer_loggers import BLOCK
 from loggers import MlflowBackend, Run, StoreBackend
 from loggers.courier.cursor import read_cursor
 from loggers.journal.folder import RunFolder
 from tests.support.loopback import wait_until
 
-STEPS, BLOCK, ROUNDS = 3000, 100, 3
+STEPS, ROUNDS = 3000, 3
+PAUSE = 0.1
+"""After each block, for us and for trackio, so that both deliver while they are being timed."""
 
 
 def ours_and_bare(folder, uri, work):
@@ -32,7 +35,7 @@ def ours_and_bare(folder, uri, work):
             for step, row in block:
                 file.write(json.dumps({"step": step, **row}).encode() + b"\n")
             ours, bare = ours + middle - started, bare + time.perf_counter() - middle
-            time.sleep(0.1)  # spreads the blocks over several of the courier's rounds
+            time.sleep(PAUSE)
     started = time.perf_counter()
     run.close()
     wait = time.perf_counter() - started
@@ -45,7 +48,7 @@ def main():
         uri, work, ours, trackio = new_database(root), rows(STEPS), [], []
         for index in range(ROUNDS):
             ours.append(ours_and_bare(root / f"ours{index}", uri, work))
-            trackio.append(run_peer("trackio", root / f"trackio{index}", work))
+            trackio.append(run_peer("trackio", root / f"trackio{index}", work, pause=PAUSE))
     step, bare, theirs = median_of(ours, "step"), median_of(ours, "bare"), median_of(trackio, "step")
     waits = [f"{median_of(each, 'wait'):.1f} s at the end" for each in (ours, trackio)]
     print(f"json.dumps and write {bare * 1e6:6.1f} µs")

@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+BLOCK = 100
+
 
 def lightning(uri):
     from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
@@ -69,15 +71,19 @@ def trackio(uri):
     return lambda row, step: trackio.log(row, step), finish
 
 
-def main(peer, uri):
+def main(peer, uri, pause):
     work = json.loads(Path("work.json").read_text())
     log, finish = {"lightning": lightning, "mmengine": mmengine, "trackio": trackio}[peer](uri)
-    started = time.perf_counter()
-    for step, row in enumerate(work, 1):
-        log(row, step)
+    spent = 0.0
+    for first in range(0, len(work), BLOCK):
+        started = time.perf_counter()
+        for step, row in enumerate(work[first : first + BLOCK], first + 1):
+            log(row, step)
+        spent += time.perf_counter() - started
+        time.sleep(float(pause))
     logged = time.perf_counter()
     count = finish()
-    result = {"step": (logged - started) / len(work), "wait": time.perf_counter() - logged}
+    result = {"step": spent / len(work), "wait": time.perf_counter() - logged}
     if peer == "trackio" and count() != len(work):
         sys.exit(f"trackio holds {count()} rows, not {len(work)}")
     Path("result.json").write_text(json.dumps(result))

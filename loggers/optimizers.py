@@ -27,6 +27,9 @@ class _Curves:
         self._tags: dict[int, str] = {}
 
     def read(self, groups: Sequence[Mapping[str, Any]], values: list[Any], into: dict[str, Any]) -> None:
+        if len(values) == 1 and type(values[0]) is float:
+            into[self._tag] = values[0]
+            return
         if {*map(type, values)} != {float}:
             values = [to_number(float("nan") if value is None else value) for value in values]
         into[self._tag] = _snapshot(values[0])

@@ -58,7 +58,8 @@ _URI_QUERY = re.compile(r"([?&]([\w.-]{1,64})=)[^&\s'\"]+")
 _ASSIGNMENT = re.compile(r"""\b(([A-Za-z_][\w-]{0,63})['"]?\s{0,8}[=:]\s{0,8})('[^'\n]*'|"[^"\n]*")""")
 _FLAG = re.compile(r"(--([\w-]{1,64}) )[^\s'\"-][^\s'\"]*")
 _UNQUOTED = re.compile(
-    r"(?<![\w-])(([\w-]{0,40}?(?:pass|pwd|secret|token|key|auth|credential|cookie)[\w-]{0,40})(?:=|: )(?:Bearer |Basic )?)"
+    r"(?<![\w-])(([\w-]{0,40}?(?:pass|pwd|secret|token|key|auth|credential|cookie)[\w-]{0,40})"
+    r"(?:=|: )(?:Bearer |Basic )?)"
     r"(?![-+.\deE]+(?![^\s,;)}])|None\b|True\b|False\b)[^\s'\"*,;&(\[{][^\s'\",;&)}]*",
     re.IGNORECASE,
 )

@@ -52,7 +52,7 @@ def run_demo(out: Path, epochs: int) -> bool:
     for name in SCHEDULES:
         train(name, epochs, places, _ProgressHook(name, epochs))
     records = [read_run(out / name) for name in SCHEDULES]
-    plot_runs([record.path for record in records], out / "schedules.png")
+    plot_runs([record.path for record in records], out / "schedules.png", log=["train/loss"])
     headers = ["Run", "Status", "Steps", "Peak LR", "Val accuracy", "Checkpoint", "Undelivered"]
     print_table(headers, [_summary(record) for record in records])
     for title, command in _commands(places, records[-1]).items():

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import datetime
 import itertools
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from loggers.backends.base import Backend, Context
+from loggers.backends.console import ConsoleLines
 from loggers.events import Config, Event, Gap, Plan, Resume, Scalars, Status, Text
 
 
@@ -36,11 +35,10 @@ class TextBackend(Backend, kw_only=True):
         self.print_line: Callable[[str], None] = lambda line: print(line, flush=True)
         self.path: Path | None = None
         self._banners, self._shown_at = 0, 0.0
-        self._total: int | None = None
-        self._first: tuple[int, float] | None = None
 
     def open(self, context: Context) -> None:
         self._state, self._notify = context.state, context.notify
+        self._lines = ConsoleLines(self.by_epoch)
         stamp = time.strftime("%Y%m%d_%H%M%S", time.localtime(context.started))
         wanted = Path(self.file or context.work_dir / f"{stamp}.log.json")
         if "copy" not in self._state:
@@ -53,21 +51,22 @@ class TextBackend(Backend, kw_only=True):
         records: list[dict[str, Any]] = []
         for event in events:
             match event:
-                case Scalars() if _is_worth_a_line(event):
-                    self._show_row(event)
-                    records.append(_record(event))
+                case Scalars():
+                    if _is_worth_a_line(event):
+                        self._show_row(event)
+                        records.append(_record(event))
                 case Text():
                     self._show(f"{event.tag} at step {event.step}: {event.text}")
                     records.append({**_position(event), event.name: event.text})
                 case Config() if not (self._state["size"] or records):
                     records.append(event.values)
                 case Plan():
-                    self._total = event.total_steps
+                    self._lines.total_steps = event.total_steps
                 case Resume():
                     self._show(f"resumed after step {event.step}")
                 case Gap():
                     self._show(event.describe())
-        data = b"".join(_json_line(record) for record in records)
+        data = b"".join(map(_json_line, records))
         while data:  # at a known offset, so that a repeated batch overwrites itself
             written = os.pwrite(self._fd, data, self._state["size"])
             self._state["size"] += written
@@ -91,42 +90,7 @@ class TextBackend(Backend, kw_only=True):
         # A watched optimizer's unlogged steps come in a burst of rows without values.
         if self.console and (row.values or row.time - self._shown_at >= 1.0):
             self._shown_at = row.time
-            self._show(self._line(row))
-
-    def _line(self, row: Scalars) -> str:
-        fields = [
-            f"{tag.replace('learning_rate', 'lr', 1)}: {v:.3e}"
-            for tag, v in row.schedule.items()
-            if tag[0] == "l"
-        ]
-        if row.mode != "train":
-            head = f"Epoch({row.mode}) [{row.epoch}]" if self.by_epoch else f"Iter({row.mode}) [{row.step}]"
-            fields = []
-        elif self.by_epoch and row.epoch_step is not None:
-            head = f"Epoch [{row.epoch}][{row.epoch_step}/{row.epoch_steps or '?'}]"
-        else:
-            head = f"Iter [{row.step}/{self._total}]" if self._total else f"Iter [{row.step}]"
-        if row.mode == "train" and (eta := self._eta(row)) is not None:
-            fields.append(f"eta: {eta}")
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-            fields.append(f"memory: {torch.cuda.max_memory_allocated() >> 20}")
-        fields += [
-            f"{name}: {value:.4f}" if 1e-3 <= abs(value) < 1e6 or not value else f"{name}: {value:.3e}"
-            for name, value in row.values.items()
-        ]
-        return f"{head}\t{', '.join(fields)}"
-
-    def _eta(self, row: Scalars) -> datetime.timedelta | None:
-        """From the pace since the first row, which includes validation and saving."""
-        self._first = first_step, first_time = self._first or (row.step, row.time)
-        pace = (
-            (row.time - first_time) / (row.step - first_step)
-            if row.step > first_step
-            else row.values.get("time")
-        )
-        if not self._total or pace is None or not 0 <= (seconds := pace * (self._total - row.step)) < 1e9:
-            return None
-        return datetime.timedelta(seconds=round(seconds))
+            self._show(self._lines.line(row))
 
 
 def _is_worth_a_line(row: Scalars) -> bool:
@@ -148,10 +112,10 @@ def _record(row: Scalars) -> dict[str, Any]:
             record[key] = schedule.pop(tag)
         elif names := [name for name in schedule if name.startswith(tag + "/")]:
             record[key] = {name.removeprefix(tag + "/"): schedule.pop(name) for name in names}
-    if record.keys() & row.values.keys():
-        values = {f"{row.mode}/{name}" if name in record else name: v for name, v in row.values.items()}
-        return record | schedule | values
-    return record | schedule | row.values
+    values = row.values
+    if not record.keys().isdisjoint(values):
+        values = {f"{row.mode}/{name}" if name in record else name: value for name, value in values.items()}
+    return {**record, **schedule, **values}
 
 
 def _json_line(record: dict[str, Any]) -> bytes:

@@ -30,7 +30,7 @@ class Immediate:
                 self._backend.open(self._context)
                 self._is_open = True
             if isinstance(event, Scalars):
-                if rows := self._router.route(event) + self._router.seal():
+                if rows := self._router.route_at_once(event):
                     self._backend.write(rows)
                 return
             events = (

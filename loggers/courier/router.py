@@ -26,7 +26,7 @@ class Router:
         if isinstance(event, Scalars):
             return self._rows(cursor.windows.add(event, self._backend))
         if isinstance(event, Pause):
-            return self.seal()
+            return self._seal()
         if isinstance(event, Start | End):
             return []
         if isinstance(event, Plan):
@@ -41,7 +41,12 @@ class Router:
             return []
         return [self._numbered(event)]
 
-    def seal(self) -> list[Event]:
+    def route_at_once(self, row: Scalars) -> list[Event]:
+        """Without waiting to see whether more comes at the row's step."""
+        windows = self._cursor.windows
+        return self._rows(windows.add(row, self._backend) + windows.seal(self._backend))
+
+    def _seal(self) -> list[Event]:
         return self._rows(self._cursor.windows.seal(self._backend))
 
     def finish(self, *, is_final: bool) -> list[Event]:

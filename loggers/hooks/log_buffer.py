@@ -32,7 +32,7 @@ class LogBuffer:
         return {name: [count for _, count in pairs] for name, pairs in self._by_name().items()}
 
     def update(self, vars: Mapping[str, Any], count: float = 1) -> None:
-        if not isinstance(vars, Mapping):
+        if type(vars) is not dict and not isinstance(vars, Mapping):
             raise ArgumentError(f"log_vars must be a dict of names and values, not a {type(vars).__name__}")
         values = numbers = dict(vars)
         for name, value in values.items():

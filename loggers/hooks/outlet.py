@@ -47,6 +47,7 @@ class Outlet:
                 raise ArgumentError(f"{type(hook).__name__} must implement log(runner)")
             else:
                 self._listeners.append((hook, Windows(total_steps=plan.total_steps)))
+        self.has_listeners = bool(self._listeners)
         for name, backend in zip(name_backends(backends), backends, strict=True):
             backend.name = name
         self._scratch = (
@@ -70,10 +71,6 @@ class Outlet:
         """Whether this training row ends a window of a hook that needs it now."""
         hooks = self._hooks if by_anyone else [hook for hook, _ in self._listeners]
         return any(is_due(row, hook, self._total) for hook in hooks)
-
-    @property
-    def has_listeners(self) -> bool:
-        return bool(self._listeners)
 
     def show(self, row: Scalars, texts: Mapping[str, str]) -> None:
         for hook, windows in self._listeners:

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Mapping, Sized
 from typing import Any
 
+from msgspec.structs import replace
+
 from loggers.events import Plan, Scalars, Status, Text
 from loggers.hooks.base import TIMING, LoggerHook
 from loggers.hooks.outlet import Outlet
@@ -178,11 +180,10 @@ class Recorder:
             buffer.update(buffer.take_output())
         if self._position.step > 0:
             for update, _ in buffer.take_updates():
-                values |= update
+                values.update(update)
         is_first, self._has_outputs = self._has_outputs, False
         if values or is_first:
-            row = copy.copy(self._position)
-            row.values, row.schedule = {}, dict(self._schedule) if is_first else {}
+            row = replace(self._position, values={}, schedule=dict(self._schedule) if is_first else {})
             self._fill(row, values)
             self._enqueue(row)
         self._take_output()
@@ -212,13 +213,14 @@ class Recorder:
         self.latest |= {f"val/{name}": value for name, value in row.values.items()}
         self._enqueue(row)
 
-    def _fill(self, row: Scalars, values: dict[str, Any] | Mapping[str, Any]) -> None:
+    def _fill(self, row: Scalars, values: Mapping[str, Any]) -> None:
         if self._rows.is_ordinary(values):
             row.values = dict(values)
             return
         for event in self._rows.split(values, row, by_name=False):
             if isinstance(event, Text) and self._outlet:
-                self._texts[event.name] = event.text
+                if self._outlet.has_listeners:
+                    self._texts[event.name] = event.text
                 self._outlet.run.record(event)
 
     def _enqueue(self, row: Scalars) -> None:
@@ -236,7 +238,7 @@ class Recorder:
         for row in rows:
             if row.mode == "train":
                 self._train_means.add(row.values, row.samples)
-        if outlet is None:
+        if outlet is None or not (must_exchange or outlet.has_listeners):
             return
         for row in reduce_rows(rows) if must_exchange else rows:
             if must_exchange:
