@@ -40,8 +40,11 @@ def main() -> None:
 
     class TimedHook(CheckpointHook):
         def after_train_iter(self, runner: Any) -> None:
+            if runner.iter % 2 == 0:  # Saves are at every other step, so that the first is not at step 1.
+                super().after_train_iter(runner)
+                return
             name = f"CheckpointHook(async_save={self.async_save})"
-            with timed(name + (", first save" if self.async_save and runner.iter == 0 else "")):
+            with timed(name + (", first save" if self.async_save and runner.iter == 1 else "")):
                 super().after_train_iter(runner)
             runner.saver.wait()
 
@@ -58,11 +61,11 @@ def main() -> None:
             lambda *_, **__: {},
             work_dir=folder,
             logger=logging.getLogger("benchmark"),
-            max_iters=ROUNDS,
+            max_iters=2 * ROUNDS,
         )
         runner.register_hook(ClosureHook("before_train_iter", time_the_baselines))
         for async_save in (False, True):
-            runner.register_hook(TimedHook(1, async_save=async_save, filename_tmpl=f"async_{async_save}.pth"))
+            runner.register_hook(TimedHook(2, async_save=async_save, filename_tmpl=f"async_{async_save}.pth"))
         runner.run([[0]], [("train", 1)])
         saved = torch.load(Path(folder, "async_True.pth"), mmap=True)["state_dict"]
         torch.testing.assert_close(saved, model.state_dict(), rtol=0, atol=0)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from loggers import notices
 from loggers.offline import OFFLINE_ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
@@ -31,7 +32,7 @@ def scratch():
         os.environ.update(
             dict.fromkeys(("XDG_CONFIG_HOME", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "TRACKIO_DIR"), folder)
         )
-        logging.getLogger("hookline").addFilter(lambda record: record.levelno > logging.INFO)
+        notices.logger.setLevel(logging.WARNING)
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         os.environ.pop("HOOKLINE_STORE", None)
         yield Path(folder)

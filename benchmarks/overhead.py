@@ -1,9 +1,11 @@
 """A real training step of about 3 ms on one thread, with and without five hooks that log every step.
 
-MLflow is a real server on this machine, so it competes for the cores too. Each figure is the mean time of a step,
-hooks and all, once the courier has started; the rounds alternate, and the median of each round's ratio is shown.
+MLflow is a real server on this machine, at the lowest priority, since a team's would be elsewhere. Each figure is the
+mean time of a step, hooks and all, once the courier has started, over that of the bare runs before and after it.
 """
 
+import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -14,11 +16,11 @@ from benchmarks.common import NAMES, console_logger, five_hooks, rows, scratch, 
 from loggers.courier.sync import sync_run
 from loggers.journal.reader import newest_run
 from runner import Hook, IterBasedRunner
+from tests.support.loopback import free_port
 from tests.support.mlflow_server import FaultyProxy, MlflowServer
 
-WARM_UP, STEPS, ROUNDS = 1500, 1500, 5
+WARM_UP, STEPS, ROUNDS = 1200, 1000, 4
 TARGET_SECONDS = 0.003
-FAULTS = {"healthy": None, "MLflow down": "down", "MLflow at 500 ms": "slow"}
 
 
 class Network(torch.nn.Sequential):
@@ -60,23 +62,41 @@ def train(folder, batch_size, log_config=None, warm_up=WARM_UP, steps=STEPS):
     return watch.step
 
 
+def serve_slowly(server, pipe):
+    os.nice(19)
+    with FaultyProxy(server, "slow") as proxy:
+        pipe.send(proxy.url)
+        pipe.recv()
+
+
 def main(interval=1):
     torch.set_num_threads(1)
-    ratios = {name: [] for name in FAULTS}
-    with scratch() as root, MlflowServer(root) as server, FaultyProxy(server) as proxy:
+    with scratch() as root, MlflowServer(root) as server:
+        os.setpriority(os.PRIO_PGRP, server.process.pid, 19)
+        ours, theirs = multiprocessing.Pipe()  # a proxy in this process would take the GIL from the step
+        multiprocessing.get_context("fork").Process(
+            target=serve_slowly, args=(server, theirs), daemon=True
+        ).start()
+        uris = {
+            "healthy": server.url,
+            "MLflow down": f"http://127.0.0.1:{free_port()}",
+            "MLflow at 500 ms": ours.recv(),
+        }
+        ratios = {name: [] for name in uris}
         batch_size = 256
         for _ in range(3):
             batch_size = round(batch_size * TARGET_SECONDS / train(root / "bare", batch_size, None, 50, 100))
         bare = [train(root / "bare", batch_size, None, 50)]
         for index in range(ROUNDS):
-            for name, fault in FAULTS.items():
-                proxy.fault, folder = fault, root / f"{name}{index}"
-                step = train(folder, batch_size, five_hooks(proxy.url, interval, timeout=0 if fault else 30))
-                proxy.fault = None
-                sync_run(newest_run(folder), [], {}, trust=False, timeout=30)
-                verify(folder, server.url, (WARM_UP + STEPS) // interval)
+            for name, uri in uris.items():
+                folder = root / f"{name}{index}"
+                step = train(folder, batch_size, five_hooks(uri, interval, timeout=0))
                 bare.append(train(root / "bare", batch_size, None, 50))
                 ratios[name].append(step / statistics.mean(bare[-2:]))
+                sync_run(
+                    newest_run(folder), [], {"mlflow": {"tracking_uri": server.url}}, trust=False, timeout=30
+                )
+                verify(folder, server.url, (WARM_UP + STEPS) // interval)
     print(
         f"no hooks: {statistics.median(bare) * 1e3:.2f} ms a step ({min(bare) * 1e3:.2f} to {max(bare) * 1e3:.2f})"
     )

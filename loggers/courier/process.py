@@ -22,7 +22,7 @@ from loggers.journal.reader import is_live
 from loggers.notices import describe
 from loggers.secrets import redact_text
 
-_NICENESS = 5
+_NICENESS = 10
 _SWEEP_SECONDS = 1.0
 
 
@@ -46,7 +46,7 @@ def main(report_fd: int) -> None:
     os.set_blocking(report_fd, False)
     folder = RunFolder(Path(job.folder))
     if is_live(folder, job.attempt):
-        os.nice(_NICENESS)
+        _yield_to_training()
 
     def report(message: Report) -> None:
         if isinstance(message, Notice):
@@ -63,6 +63,15 @@ def main(report_fd: int) -> None:
         report(Done())
     # Ends us and the SDKs' helper processes, without waiting for threads that are stuck in a request.
     os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _yield_to_training() -> None:
+    """Not the idle class: DataLoader workers often fill every core, and delivery must still advance."""
+    os.nice(_NICENESS)
+    os.environ.setdefault("GOMAXPROCS", "1")  # W&B's helper would spread over the trainer's cores
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # some sandboxes forbid it, and it is only a hint
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # waking never preempts
 
 
 def _serve(job: Job, folder: RunFolder, report: Reporter) -> None:

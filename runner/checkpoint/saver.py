@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,7 +14,7 @@ import torch
 
 from runner.checkpoint.files import PathLike, build_checkpoint, link_latest, weights_to_cpu, write_checkpoint
 from runner.checkpoint.plain import plain_checkpoint
-from runner.checkpoint.staging import Staging
+from runner.checkpoint.staging import Staging, tensors_of
 from runner.dist import gather_objects
 from runner.param_groups import all_groups, get_lr
 from runner.randomness import capture_rng
@@ -57,6 +58,7 @@ class Saver:
         self._last_requested: int | None = None
         self._writing: tuple[Future[None], SaveRequest] | None = None
         self._staging = Staging()
+        self._warming: threading.Thread | None = None
 
     def note_configured_lrs(self) -> None:
         self._last_requested = None
@@ -116,6 +118,8 @@ class Saver:
                 request.shared["recorder"] = runner.recorder.state_dict()
         checkpoint = self._build(request, save_optimizer, meta)
         if request.background:
+            if self._warming is not None:
+                self._warming.join()
             checkpoint = self._staging.snapshot(checkpoint)
         else:
             checkpoint = plain_checkpoint(checkpoint)
@@ -136,6 +140,15 @@ class Saver:
             write()
             self._announce(request)
 
+    def warm_up(self, save_optimizer: bool) -> None:
+        """Map the memory of background saves now, in a thread, so that the first is as quick as the rest."""
+        if self._warming is None and self._writing is None and self.runner.rank == 0:
+            shapes = build_checkpoint(
+                self.runner.model, self.runner.optimizer if save_optimizer else None, None
+            )
+            self._warming = threading.Thread(target=self._staging.reserve, args=(tensors_of(shapes),))
+            self._warming.start()
+
     def poll(self) -> None:
         """Finish a background save if it is over, raising its error."""
         if self._writing is not None and self._writing[0].done():
@@ -153,7 +166,7 @@ class Saver:
         try:
             self.wait()
         finally:
-            self._staging = Staging()
+            self._staging, self._warming = Staging(), None
 
     def _position(self) -> tuple[int, int]:
         """(iterations done, 1-based epoch)."""

@@ -77,6 +77,8 @@ class CheckpointHook(SavingHook):
     def after_train_iter(self, runner: Any) -> None:
         runner.saver.poll()
         super().after_train_iter(runner)
+        if self.async_save and self._saved_at is None:  # After a step, the optimizer's state exists too.
+            runner.saver.warm_up(self.save_optimizer)
 
     def tick(self, runner: Any, count: int) -> None:
         is_last = count == (runner.max_epochs if self.by_epoch else runner.max_iters)
