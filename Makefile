@@ -10,7 +10,6 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-stack: .venv/.dev
-	stack/install
 	stack/test
 
 lint: .venv/.dev

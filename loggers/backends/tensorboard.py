@@ -17,7 +17,8 @@ from loggers.events import Config, Event, Gap, Histogram, Image, Resume, Scalars
 from loggers.plain import flatten
 
 _OWNER_FILE = ".hookline-run"
-_BETWEEN_STEPS = "Measured after the previous iteration."
+BETWEEN_STEPS = "Measured after the previous iteration."
+"""The description of a validation that is shown at the next step, by which we know it again."""
 _CHARTS = {"Learning rate": "^learning_rate", "Momentum": "^momentum", "Loss": "^(train|val)/loss$"}
 LAYOUT = {"Schedule": {title: ["Multiline", [pattern]] for title, pattern in _CHARTS.items()}}
 
@@ -144,7 +145,7 @@ class TensorboardBackend(Backend, kw_only=True):
         for tag, value in tags.items():
             added = add(tag=tag, simple_value=value)
             if row.between_steps and tag not in row.schedule:
-                added.metadata.summary_description = _BETWEEN_STEPS
+                added.metadata.summary_description = BETWEEN_STEPS
                 added.metadata.plugin_data.plugin_name = "scalars"
         return record
 
@@ -209,4 +210,4 @@ class TensorboardBackend(Backend, kw_only=True):
 
 
 def _is_between_steps(record: Any) -> bool:
-    return any(value.metadata.summary_description == _BETWEEN_STEPS for value in record.summary.value)
+    return any(value.metadata.summary_description == BETWEEN_STEPS for value in record.summary.value)

@@ -15,6 +15,7 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.util import tensor_util
 
+from loggers.backends.tensorboard import BETWEEN_STEPS
 from loggers.errors import FormatError
 from loggers.events import Image, Scalars, Status, Text
 from loggers.importers.draft import MAX_STEP, Draft, telling_name
@@ -26,8 +27,6 @@ _MODE_FIRST = re.compile(rf"{_MODE}[/_](?P<name>.+)", re.IGNORECASE | re.DOTALL)
 _MODE_LAST = re.compile(rf"(?P<name>.+)/{_MODE}", re.IGNORECASE | re.DOTALL)
 _SCHEDULE = re.compile(r"(?:train/)?(lr|learning_rate|momentum)(/.+)?", re.IGNORECASE)
 _LIGHTNING = re.compile(r"lr-(.+?)(-momentum|-weight_decay)?")
-_SHOWN_ONE_STEP_LATE = "Measured after the previous iteration."
-"""How our own files describe a validation that they show at the next step, as mmcv does."""
 Place = tuple[str | None, str]
 """A mode and a name. A schedule has no mode."""
 
@@ -88,7 +87,7 @@ def _add_event(log: _Log, event: Any, plugins: dict[str, str]) -> None:
         log.purged_from = min(event.step, MAX_STEP if log.purged_from is None else log.purged_from)
     if event.HasField("graph_def"):
         log.left_out["graph"] += 1
-    is_late = any(value.metadata.summary_description == _SHOWN_ONE_STEP_LATE for value in event.summary.value)
+    is_late = any(value.metadata.summary_description == BETWEEN_STEPS for value in event.summary.value)
     step = event.step - is_late
     for value in event.summary.value:
         plugin = plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name)
