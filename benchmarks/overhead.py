@@ -2,6 +2,7 @@
 
 MLflow is a real server on this machine, at the lowest priority, since a team's would be elsewhere. Each figure is the
 mean time of a step, hooks and all, once the courier has started, over that of the bare runs before and after it.
+An argument sets another interval.
 """
 
 import multiprocessing

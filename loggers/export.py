@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 def select(records: Sequence[RunRecord], patterns: Sequence[str] = ()) -> Iterator[Part]:
     """The tags that are named, or matched by a shell pattern; all if there is no pattern."""
-    known = {tag for record in records for tag in record.keys()}  # noqa: SIM118 - a record is no dict
+    known = {tag for record in records for tag in record.keys()}
     wanted = set() if patterns else known
     for pattern in patterns:
         if not (matches := [pattern] if pattern in known else fnmatch.filter(known, pattern)):

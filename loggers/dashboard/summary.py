@@ -33,7 +33,7 @@ class Summary(msgspec.Struct, kw_only=True):
 
 def summarize(record: RunRecord, revision: str) -> Summary:
     last, best = {}, {}
-    for tag in record.keys():  # noqa: SIM118 - a record is no dict
+    for tag in record.keys():
         values = record.points(tag)[1]
         last[tag] = float(values[-1])
         extreme, worst = (np.min, math.inf) if lower_is_better(tag) else (np.max, -math.inf)
