@@ -43,8 +43,13 @@ class Delivery:
         self._router = Router(self._name, self._backend, self.cursor, self._notify)
         self._channel = Channel(self._backend, self._folder, self.cursor, self._notify)
         self._is_open = False
-        self._unsaved = False
+        self._unsaved = self._has_read_all = False
         self.done = False
+
+    @property
+    def has_caught_up(self) -> bool:
+        """All that a live attempt had written at the last read is delivered."""
+        return self._has_read_all and not (self.outbox or self._unsaved or self.cursor.ending)
 
     def advance(self) -> bool:
         """Do the next piece of work. False if there is none until the journal grows."""
@@ -62,7 +67,9 @@ class Delivery:
     def _read(self) -> bool:
         cursor = self.cursor
         was_live = is_live(self._folder, cursor.attempt)
-        chunk = read_chunk(self._folder.journal(cursor.attempt), cursor.offset, _CHUNK_BYTES)
+        journal = self._folder.journal(cursor.attempt)
+        self._has_read_all = was_live and journal.stat().st_size - cursor.offset <= _CHUNK_BYTES
+        chunk = read_chunk(journal, cursor.offset, _CHUNK_BYTES)
         if chunk.end > cursor.offset:
             # A copy of a live run looks killed. If the rest is copied later, delivery goes on.
             cursor.offset, cursor.ending, cursor.closed = chunk.end, None, False

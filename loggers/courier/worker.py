@@ -92,7 +92,7 @@ class Worker(threading.Thread):
         if sending and isinstance(upload := sending[0], Checkpoint | Artifact):
             self._busy_until = time.monotonic() + upload_seconds(_size(self._folder, upload))
         try:
-            has_worked = delivery.advance()
+            delivery.advance()
             # What is sent again after a rewind is no progress.
             if sending is not None and (reached := _reach(delivery)) > self._furthest:
                 self._furthest, self._failures, self._progress_at = reached, 0, time.monotonic()
@@ -100,7 +100,8 @@ class Worker(threading.Thread):
             self._busy_until = 0.0
         if not delivery.outbox:
             self.position = delivery.cursor.journal_seq
-        if not (has_worked or delivery.done):
+        # Even if a row has come meanwhile: where a write outlasts a step, each row would get a request of its own.
+        if delivery.has_caught_up:
             if self._failed_at and time.monotonic() - self._failed_at > _CALM_SECONDS:
                 self._report_recovery()
             if self._ended.wait(_POLL_SECONDS):
