@@ -1,16 +1,20 @@
 """A real training step of about 3 ms on one thread, with and without five hooks that log every step.
 
-MLflow is a real server on this machine, at the lowest priority, since a team's would be elsewhere. Each figure is the
-mean time of a step, hooks and all, once the courier has started, over that of the bare runs before and after it.
-An argument sets another interval.
+A machine's speed drifts by more than the cost in question, so the two alternate in short blocks. The courier, W&B's
+helper and the MLflow server are suspended during the blocks without hooks: all their work falls beside the logged
+steps. The server is real and has the lowest priority, since a team's would be elsewhere. An argument sets another
+interval.
 """
 
+import contextlib
 import multiprocessing
 import os
 import statistics
 import sys
 import time
 
+import msgspec
+import psutil
 import torch
 
 from benchmarks.common import NAMES, console_logger, five_hooks, rows, scratch, verify
@@ -20,7 +24,10 @@ from runner import Hook, IterBasedRunner
 from tests.support.loopback import free_port
 from tests.support.mlflow_server import FaultyProxy, MlflowServer
 
-WARM_UP, STEPS, ROUNDS = 1200, 1000, 4
+STARTING_STEPS = 2000
+"""The courier imports the SDKs beside these. They are reported apart, as they come once however long a run is."""
+BLOCK, BLOCKS, ROUNDS = 50, 40, 3
+STEPS = STARTING_STEPS + BLOCK * BLOCKS
 TARGET_SECONDS = 0.003
 
 
@@ -29,6 +36,7 @@ class Network(torch.nn.Sequential):
         linear, relu = torch.nn.Linear, torch.nn.ReLU
         super().__init__(linear(256, 256), relu(), linear(256, 256), relu(), linear(256, 10))
         self.inputs, self.labels = torch.randn(batch_size, 256), torch.randint(10, (batch_size,))
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=1e-4, momentum=0.9)
 
     def train_step(self, row, optimizer):
         loss = torch.nn.functional.cross_entropy(self(self.inputs), self.labels)
@@ -36,31 +44,85 @@ class Network(torch.nn.Sequential):
 
 
 class Stopwatch(Hook):
-    def __init__(self, first):
-        self.first = first
+    """Times blocks of whole steps, and calls `between` outside them."""
+
+    def __init__(self, between=lambda: None):
+        self.between, self.blocks, self.started = between, [], None
 
     def before_train_iter(self, runner):
-        if runner.iter == self.first:
+        if runner.iter % BLOCK == 0:
+            self.end_block()
+            self.between()
             self.started = time.perf_counter()
 
-    def after_run(self, runner):
-        self.step = (time.perf_counter() - self.started) / (runner.iter - self.first)
+    def after_epoch(self, runner):
+        self.end_block()
+
+    def end_block(self):
+        if self.started is not None:
+            self.blocks.append((time.perf_counter() - self.started) / BLOCK)
 
 
-def train(folder, batch_size, log_config=None, warm_up=WARM_UP, steps=STEPS):
-    torch.manual_seed(0)
+class LeastWrites(Hook):
+    """The floor for any logger that writes at once: a journal line, a console line and a `.log.json` row."""
+
+    TEMPLATE = ", ".join(f"{name}: %.4f" for name in NAMES)
+
+    def before_run(self, runner):
+        self.files = [os.open(f"{runner.work_dir}/{name}", os.O_WRONLY | os.O_CREAT) for name in "ab"]
+
+    def after_train_iter(self, runner):
+        line = msgspec.json.encode(runner.data_batch)
+        for file in self.files:
+            os.write(file, line)
+        runner.logger.info(self.TEMPLATE % tuple(runner.data_batch.values()))
+
+
+def train(model, folder, steps, hooks, log_config=None):
     folder.mkdir(exist_ok=True)
-    model, watch = Network(batch_size), Stopwatch(warm_up)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
     logger = console_logger(folder / "console")
     runner = IterBasedRunner(
-        model, optimizer=optimizer, work_dir=folder, logger=logger, max_iters=warm_up + steps
+        model, optimizer=model.optimizer, work_dir=folder, logger=logger, max_iters=steps
     )
     runner.register_optimizer_hook({})
     runner.register_logger_hooks(log_config)
-    runner.register_hook(watch)
-    runner.run([rows(warm_up + steps)], [("train", 1)])
-    return watch.step
+    for hook in hooks:
+        runner.register_hook(hook)
+    runner.run([rows(steps)], [("train", 1)])
+    return hooks[0].blocks
+
+
+@contextlib.contextmanager
+def children_suspended():
+    children = psutil.Process().children(recursive=True)
+    try:
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.suspend()
+        yield
+    finally:
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.resume()
+
+
+def compare(model, folder, log_config, *hooks):
+    """Seconds per step in each block: with the hooks, and without."""
+    bare = []
+
+    def train_bare():
+        with children_suspended():
+            bare.extend(train(model, folder / "bare", BLOCK, [Stopwatch()]))
+
+    return train(model, folder, STEPS, [Stopwatch(train_bare), *hooks], log_config), bare
+
+
+def model_of_target_size(folder):
+    batch_size = 256
+    for _ in range(3):
+        step = statistics.median(train(Network(batch_size), folder, 5 * BLOCK, [Stopwatch()]))
+        batch_size = round(batch_size * TARGET_SECONDS / step)
+    return Network(batch_size)
 
 
 def serve_slowly(server, pipe):
@@ -68,6 +130,11 @@ def serve_slowly(server, pipe):
     with FaultyProxy(server, "slow") as proxy:
         pipe.send(proxy.url)
         pipe.recv()
+
+
+def slowdown(rounds, blocks):
+    ratios = [sum(logged[blocks]) / sum(bare[blocks]) - 1 for logged, bare in rounds]
+    return f"{statistics.median(ratios):+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%})"
 
 
 def main(interval=1):
@@ -83,29 +150,26 @@ def main(interval=1):
             "MLflow down": f"http://127.0.0.1:{free_port()}",
             "MLflow at 500 ms": ours.recv(),
         }
-        ratios = {name: [] for name in uris}
-        batch_size = 256
-        for _ in range(3):
-            batch_size = round(batch_size * TARGET_SECONDS / train(root / "bare", batch_size, None, 50, 100))
-        bare = [train(root / "bare", batch_size, None, 50)]
+        results, floor = {name: [] for name in uris}, []
+        model = model_of_target_size(root / "sizing")
         for index in range(ROUNDS):
+            if interval == 1:
+                floor.append(compare(model, root / f"floor{index}", None, LeastWrites()))
             for name, uri in uris.items():
                 folder = root / f"{name}{index}"
-                step = train(folder, batch_size, five_hooks(uri, interval, timeout=0))
-                bare.append(train(root / "bare", batch_size, None, 50))
-                ratios[name].append(step / statistics.mean(bare[-2:]))
+                results[name].append(compare(model, folder, five_hooks(uri, interval, timeout=0)))
                 sync_run(
                     newest_run(folder), [], {"mlflow": {"tracking_uri": server.url}}, trust=False, timeout=30
                 )
-                verify(folder, server.url, (WARM_UP + STEPS) // interval)
-    print(
-        f"no hooks: {statistics.median(bare) * 1e3:.2f} ms a step ({min(bare) * 1e3:.2f} to {max(bare) * 1e3:.2f})"
-    )
-    for name, measured in ratios.items():
-        low, middle, high = (
-            f"{each - 1:+.1%}" for each in (min(measured), statistics.median(measured), max(measured))
-        )
-        print(f"five hooks, {name:<17}{middle} ({low} to {high})")
+                verify(folder, server.url, STEPS // interval)
+    bare = [step for rounds in results.values() for _, steps in rounds for step in steps]
+    print(f"no hooks: {statistics.median(bare) * 1e3:.2f} ms a step")
+    if floor:
+        print(f"three bare writes a step     {slowdown(floor, slice(None))}")
+    first = STARTING_STEPS // BLOCK
+    for name, rounds in results.items():
+        steady, starting = slowdown(rounds, slice(first, None)), slowdown(rounds, slice(first))
+        print(f"five hooks, {name:<17}{steady}; while the courier starts, {starting}")
 
 
 if __name__ == "__main__":
