@@ -16,6 +16,7 @@ from loggers.dashboard.library import Library
 from loggers.errors import FormatError, RunNotFoundError
 from loggers.events import Artifact, Checkpoint
 from loggers.journal.folder import RunFolder, resolve_inside
+from loggers.record import RunRecord
 from loggers.staging import locate
 from loggers.store import Snapshot, Store
 from loggers.store.layout import blob_path
@@ -61,7 +62,7 @@ def list_downloads(library: Library, run_id: str) -> list[Download]:
     found = {}
     if isinstance(folder := entry.origin, RunFolder):
         record = library.record(run_id)
-        local = [*_checkpoints(library, folder, record.checkpoints), *_artifacts(folder, record.artifacts)]
+        local = [*_checkpoints(library, folder, record), *_artifacts(folder, record.artifacts)]
         found = {download.key: download for download in local}
     if entry.store is not None:
         for item in entry.store.snapshots(run_id):
@@ -71,18 +72,19 @@ def list_downloads(library: Library, run_id: str) -> list[Download]:
     return sorted(found.values(), key=lambda download: -download.step)
 
 
-def _checkpoints(library: Library, folder: RunFolder, checkpoints: list[Checkpoint]) -> Iterator[Download]:
+def _checkpoints(library: Library, folder: RunFolder, record: RunRecord) -> Iterator[Download]:
     def find(saved: Checkpoint) -> Content | None:
         path = locate(folder, saved)
         return _content(path) if path is not None and library.serves(path) else None
 
+    checkpoints = record.checkpoints
+    measured = record.values_at(saved.step for saved in checkpoints)  # validation usually follows the save
     bearers = {tag: saved.step for saved in checkpoints for tag in saved.tags}
     newest = {saved.path: saved.step for saved in checkpoints}
     for saved in checkpoints:
         tags = [tag for tag, step in bearers.items() if step == saved.step and tag in saved.tags]
-        download = Download(
-            saved.name, "checkpoint", saved.step, saved.size, saved.epoch, tags, saved.metrics
-        )
+        metrics = saved.metrics | measured[saved.step]
+        download = Download(saved.name, "checkpoint", saved.step, saved.size, saved.epoch, tags, metrics)
         original = _existing(folder.work_dir, saved.path) if newest[saved.path] == saved.step else None
         if _existing(folder.path, saved.file) or (original and library.serves(original)):
             download.places["work dir"] = functools.partial(find, saved)

@@ -135,6 +135,17 @@ class RunRecord:
         steps = ((piece[STEP], at.last_step) for at in self._clocks for piece in at.pieces)
         return int(max((part.max(where=part <= limit, initial=0) for part, limit in steps), default=0))
 
+    def values_at(self, steps: Iterable[int]) -> dict[int, dict[str, float]]:
+        """By step: every tag that has a point there, but for system metrics."""
+        found: dict[int, dict[str, float]] = {step: {} for step in steps}
+        for tag in self.keys() if found else ():
+            if not tag.startswith("system/"):
+                at, values = self.points(tag)
+                for step, index in zip(found, np.searchsorted(at, list(found)), strict=True):
+                    if index < len(at) and at[index] == step:
+                        found[step][tag] = float(values[index])
+        return found
+
     def tidy(self, tags: Iterable[str] | None = None) -> dict[str, NDArray[Any]]:
         """One row per point, as columns: `pandas.DataFrame(record.tidy())`."""
         names = self.keys() if tags is None else [tags] if isinstance(tags, str) else list(tags)

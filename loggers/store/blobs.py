@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -51,10 +52,7 @@ def put_snapshot(files: Files, snapshot: Snapshot, source: Path) -> None:
         if snapshot.members is None
         else {member.sha256: source / member.path for member in snapshot.members}
     )
-    with Lease(files, "write", sources) as lease:
-        while not announced(files, "delete", lease.now()).isdisjoint(sources):
-            lease.keep_alive()
-            time.sleep(0.1)
+    with _writing(files, snapshot) as lease:
         for sha256, path in sources.items():
             if not _holds(files, sha256, lease):
                 with path.open("rb") as file:
@@ -63,6 +61,28 @@ def put_snapshot(files: Files, snapshot: Snapshot, source: Path) -> None:
         lease.keep_alive()
         files.write(snapshot.path, layout.encode(snapshot))
         lease.keep_alive()
+
+
+def add_metrics(files: Files, snapshot: Snapshot, metrics: Mapping[str, float]) -> None:
+    """Rewrites the record, unless `gc` has dropped it: its blobs may be gone too."""
+    with _writing(files, snapshot) as lease:
+        try:
+            current = layout.decode(files.read(snapshot.path), Snapshot, snapshot.path)
+        except FileNotFoundError:
+            return
+        current.metrics |= metrics
+        lease.keep_alive()
+        files.write(current.path, layout.encode(current))
+
+
+@contextlib.contextmanager
+def _writing(files: Files, snapshot: Snapshot) -> Iterator[Lease]:
+    """Within it, no `gc` removes the snapshot's blobs."""
+    with Lease(files, "write", snapshot.blobs) as lease:
+        while not announced(files, "delete", lease.now()).isdisjoint(snapshot.blobs):
+            lease.keep_alive()
+            time.sleep(0.1)
+        yield lease
 
 
 def _holds(files: Files, sha256: str, lease: Lease) -> bool:

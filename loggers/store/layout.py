@@ -54,6 +54,8 @@ class Attempt(msgspec.Struct, kw_only=True):
     last_step: int | None = None
     last_values: dict[str, tuple[int, float]] = {}
     """Step and value, by tag."""
+    checkpoint_step: int | None = None
+    """Of the newest checkpoint, whose validation may be still to come."""
 
     @property
     def path(self) -> str:
@@ -96,11 +98,15 @@ class Snapshot(msgspec.Struct, kw_only=True):
     @property
     def path(self) -> str:
         identity = hashlib.sha256(msgspec.json.encode([self.kind, self.name, self.sha256])).hexdigest()
-        return f"{SNAPSHOTS}/{self.run}/{self.step:09d}-{identity[:16]}.json"
+        return f"{snapshot_prefix(self.run, self.step)}{identity[:16]}.json"
 
     @property
     def blobs(self) -> set[str]:
         return {self.sha256} if self.members is None else {member.sha256 for member in self.members}
+
+
+def snapshot_prefix(run_id: str, step: int) -> str:
+    return f"{SNAPSHOTS}/{run_id}/{step:09d}-"
 
 
 def folder_digest(members: list[Member]) -> str:

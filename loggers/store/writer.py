@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from loggers.errors import FormatError, RejectedError
 from loggers.events import Artifact, Checkpoint, Config, Event, Image, Plan, Resume, Scalars, Status
 from loggers.journal import codec
 from loggers.store import layout
-from loggers.store.blobs import list_members, put_snapshot
+from loggers.store.blobs import add_metrics, list_members, put_snapshot
 from loggers.store.files import Files
 from loggers.store.layout import Attempt, Snapshot
 from loggers.store.mirror import segment_numbers
@@ -58,9 +59,19 @@ class AttemptWriter:
             self._tail, self._seq = self._tail + lines, new[-1].seq
             self._files.write(self._attempt.segment(self._segment), self._tail)
             self._tail_is_known = True
+        attempt = copy.deepcopy(self._attempt)  # after a failure, the same events must count as new
+        measured = {}
         for event in events:
-            if event.seq >= self._attempt.seq:
-                _summarize(self._attempt, event)
+            if event.seq >= attempt.seq:
+                _summarize(attempt, event)
+                if (
+                    isinstance(event, Scalars | Checkpoint | Artifact)
+                    and event.step == attempt.checkpoint_step
+                ):
+                    measured[event.step] = _values_at(attempt, event.step)
+        for step, metrics in measured.items():
+            self._complete_checkpoints(attempt, step, metrics)
+        self._attempt = attempt
         self._save()
 
     def close(self, status: Status) -> None:
@@ -69,6 +80,21 @@ class AttemptWriter:
 
     def _save(self) -> None:
         self._files.write(self._attempt.path, layout.encode(self._attempt))
+
+    def _complete_checkpoints(self, attempt: Attempt, step: int, metrics: dict[str, float]) -> None:
+        """A checkpoint is usually saved before the validation of its step, which is what ranks it."""
+        prefix = layout.snapshot_prefix(attempt.run, step)
+        for entry in self._files.list(prefix.rpartition("/")[0]) if metrics else ():
+            if not entry.path.startswith(prefix):
+                continue
+            try:
+                snapshot = layout.decode(self._files.read(entry.path), Snapshot, entry.path)
+            except (FileNotFoundError, FormatError):  # dropped by gc, or damaged, which `verify` reports
+                continue
+            is_ours = attempt.started <= snapshot.time <= attempt.updated  # a step may be trained twice
+            is_news = repr(snapshot.metrics | metrics) != repr(snapshot.metrics)  # NaN is unequal to itself
+            if is_ours and is_news and snapshot.kind == "checkpoint":
+                add_metrics(self._files, snapshot, metrics)
 
     def _store_file_of(self, event: Event) -> Event:
         """Upload the file that the event names, if any, and return the event as the records keep it."""
@@ -112,6 +138,11 @@ def _describe(attempt: Attempt, event: Checkpoint | Artifact) -> Snapshot:
     return snapshot
 
 
+def _values_at(attempt: Attempt, step: int) -> dict[str, float]:
+    newest = attempt.last_values.items()
+    return {tag: value for tag, (at, value) in newest if at == step and not tag.startswith("system/")}
+
+
 def _summarize(attempt: Attempt, event: Event) -> None:
     attempt.seq, attempt.updated = event.seq, max(attempt.updated, event.time)
     match event:
@@ -121,6 +152,8 @@ def _summarize(attempt: Attempt, event: Event) -> None:
             attempt.config |= event.values
         case Plan() if event.total_steps is not None:
             attempt.total_steps = event.total_steps
+        case Checkpoint() | Artifact(kind="checkpoint"):
+            attempt.checkpoint_step = event.step
         case Scalars():
             attempt.last_step = max(event.step, attempt.last_step or 0)
             for tag, value in event.by_tag().items():

@@ -165,6 +165,13 @@ def test_nothing_outside_the_given_folder_is_served(serve, tmp_path):
     assert all(response.is_error and PNG not in response.content for response in responses)
 
 
+def test_a_checkpoint_shows_the_validation_that_followed_it(serve):
+    saved = [Checkpoint(name=f"{step}.pth", step=step, file="", path="gone", size=1) for step in (1, 2)]
+    write_run("work", "a", [row(1, loss=3), saved[0], row(1, "val", acc=0.5), row(2, loss=2), saved[1]])
+    listed = serve("work").get("/api/snapshots?run=a").json()["a"]
+    assert [each["metrics"] for each in listed] == [{"train/loss": 2}, {"val/acc": 0.5, "train/loss": 3}]
+
+
 def test_superseded_media_is_left_out(serve):
     write_run("work", "a", [Text(name="t", mode="val", step=step, text="old") for step in (1, 9)])
     write_run("work", "a", [*training(6, 5), Text(name="t", mode="val", step=7, text="new")])
