@@ -73,11 +73,20 @@ def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> 
             raise ArgumentError(f"{owner} has no argument {name!r}. {suggest(str(name), known)}")
 
 
-def counts_epochs(owner: object, by_epoch: bool | None, runner_has_epochs: bool) -> bool:
-    """Settle a hook's `by_epoch`: left out, it follows the runner."""
-    check(
-        runner_has_epochs or not by_epoch,
-        f"{type(owner).__name__} has by_epoch=True, but IterBasedRunner has no epoch stages, so it would "
-        "never act. Leave by_epoch out and count in iterations, or use EpochBasedRunner.",
-    )
-    return runner_has_epochs if by_epoch is None else by_epoch
+class Unit:
+    """A hook's `by_epoch`. Left out, it follows the runner."""
+
+    def __init__(self, given: bool | None) -> None:
+        self._given = given
+        self.by_epoch = given is None or given
+
+    def settle(self, hook: Any, runner_has_epochs: bool) -> bool:
+        if hook.by_epoch != self.by_epoch:  # Assigned since, as mmcv's subclasses do.
+            self._given = hook.by_epoch
+        check(
+            runner_has_epochs or not self._given,
+            f"{type(hook).__name__} has by_epoch=True, but IterBasedRunner has no epoch stages, so it would "
+            "never act. Leave by_epoch out and count in iterations, or use EpochBasedRunner.",
+        )
+        self.by_epoch = runner_has_epochs if self._given is None else self._given
+        return self.by_epoch

@@ -16,7 +16,6 @@ from torch import nn
 from loggers.errors import ArgumentError
 from loggers.events import Status
 from loggers.exits import Terminated, status_of
-from loggers.hooks.log_buffer import LogBuffer
 from loggers.hooks.recorder import Recorder
 from loggers.secrets import redact_text
 from runner.arguments import check, whole_number
@@ -26,6 +25,7 @@ from runner.checkpoint.resume import Resumption
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.search import find_latest_checkpoint
 from runner.dist import broadcast_object, get_dist_info
+from runner.log_buffer import RunnerLogBuffer
 from runner.models import call_step, eval_mode, unwrap
 from runner.param_groups import get_lr, get_momentum, per_group
 from runner.randomness import isolated_rng
@@ -82,7 +82,7 @@ class BaseRunner(HookRegistration, ABC):
         self.eval_contexts: list[ContextFactory] = []
         """Entered by `evaluating`."""
         self.saver = Saver(self)
-        self.log_buffer = LogBuffer()
+        self.log_buffer = RunnerLogBuffer()
         self.recorder = Recorder(self)
         self._stop = StopVote()
         self._has_run = False
@@ -154,7 +154,10 @@ class BaseRunner(HookRegistration, ABC):
 
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """Log `metrics` as `val/<name>` and show them to the hooks. Call it on all ranks, with equal values."""
-        self.recorder.record_evaluation(metrics)
+        with self.log_buffer.keeping_results():
+            self.recorder.record_evaluation(metrics)
+        if self.dispatcher.closing:  # Ahead of a step, they would make that step's output look like results.
+            self.log_buffer.show(metrics)
         self._announce(metrics, "eval_")
 
     def load_checkpoint(
@@ -246,7 +249,19 @@ class BaseRunner(HookRegistration, ABC):
             self.dispatcher.call(fn_name, self)
             self._announce(self.recorder.end_phase())
         else:
+            if fn_name in ("before_train_epoch", "before_val_epoch"):
+                self.log_buffer.clear_history()  # So that `average()` covers one epoch of one mode.
+            elif fn_name == "before_run":
+                self._check_run_is_ours()
             self.dispatcher.call(fn_name, self, *args)
+
+    def _check_run_is_ours(self) -> None:
+        owner = next((kind for kind in type(self).__mro__ if "run" in vars(kind)), BaseRunner)
+        check(
+            self.is_running or owner.__module__.startswith("runner."),
+            f"{owner.__name__}.run has a loop of its own, in which nothing would be logged or resumed. "
+            "Call super().run(...) from it, and override train, val or run_iter.",
+        )
 
     def _announce(self, metrics: Mapping[str, Any], prefix: str = "phase_") -> None:
         """Show hooks the names that were logged: one that a val phase and an evaluation share gains a prefix."""

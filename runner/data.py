@@ -111,9 +111,15 @@ class IterLoader:
             for batch in self.rest_of_pass():
                 return batch
 
-    def rest_of_pass(self) -> Iterator[Any]:
+    def rest_of_pass(self, substitute: Any = None) -> Iterator[Any]:
+        """`substitute` is a loader that serves this one pass."""
         if self._batches is None:
-            self._batches = self._reopen() if self.position or self._rng_at_pass_start else self._open()
+            own = self._dataloader
+            self._dataloader = own if substitute is None else substitute
+            try:
+                self._batches = self._reopen() if self.position or self._rng_at_pass_start else self._open()
+            finally:
+                self._dataloader = own
         for batch in self._batches:
             self.position += 1
             yield batch

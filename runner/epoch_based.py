@@ -43,7 +43,7 @@ class EpochBasedRunner(BaseRunner):
             self.resumed.reenter_epoch(stream)
             if self._poll_stop():
                 return
-        for batch in stream.rest_of_pass():
+        for batch in stream.rest_of_pass(self.data_loader):  # A hook may have replaced the loader.
             self._inner_iter, self.data_batch = stream.position - 1, batch
             self.call_hook("before_train_iter")
             self.run_iter(batch, train_mode=True, **kwargs)
@@ -59,7 +59,7 @@ class EpochBasedRunner(BaseRunner):
     def val(self, data_loader: Any, **kwargs: Any) -> None:
         stream = self._enter("val", data_loader)
         self.call_hook("before_val_epoch")
-        for batch in stream.rest_of_pass():
+        for batch in stream.rest_of_pass(self.data_loader):
             self._inner_iter, self.data_batch = stream.position - 1, batch
             self.call_hook("before_val_iter")
             self.run_iter(batch, train_mode=False, **kwargs)

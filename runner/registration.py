@@ -22,8 +22,17 @@ class HookRegistration:
     """Each method takes a hook, a config or None, and leaves the caller's config as it was."""
 
     def __init__(self) -> None:
-        self._hooks: list[Hook] = []
-        self.dispatcher = Dispatcher(self._hooks)
+        self.dispatcher = Dispatcher([])
+
+    @property
+    def _hooks(self) -> list[Hook]:
+        return self.dispatcher.hooks
+
+    @_hooks.setter
+    def _hooks(self, hooks: Sequence[Hook]) -> None:
+        """mmcv has no method that removes a hook, so its users assign a shorter list."""
+        self.dispatcher.hooks = list(hooks)
+        self.dispatcher.refresh()
 
     @property
     def hooks(self) -> list[Hook]:

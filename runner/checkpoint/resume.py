@@ -63,6 +63,8 @@ class Resumption:
         """EMA's averaged weights, by the names of the tensors that they follow."""
         self.lr_scales: list[float] = []
         """For each param group, the config's LR over the checkpoint's, if the config's was chosen."""
+        self.has_optimizer = False
+        """Whether the optimizer's state was loaded."""
         self._same_workflow = False
         self._stage: str | None = None
         self._rng: Mapping[str, Any] | None = None
@@ -75,6 +77,7 @@ class Resumption:
         if resume_optimizer and runner.optimizer is not None:
             if "optimizer" in checkpoint:
                 self._load_optimizer(checkpoint["optimizer"], lr)
+                self.has_optimizer = True
             else:
                 runner.logger.warning("%s holds no optimizer, so its state starts afresh.", self.path.name)
         runner._epoch, runner._iter = self.meta.get("epoch", 0), self.meta["iter"]
@@ -193,6 +196,9 @@ class Resumption:
             self._place_by_counters()
         if runner.by_epoch and runner.between_epochs and self._stage == "after_train_iter":
             self._stage = None  # That epoch starts again.
+            if self._same_workflow and not ranks[0]["streams"][flow.index]["position"]:
+                self._warn_inexact("the runner has a train method of its own, so the epoch starts again")
+                runner._iter -= self.state["inner_iter"] + 1
 
     def _place_stream(self, stream: IterLoader, saved: Mapping[str, Any], exact: bool) -> None:
         length = length_of(stream.loader)

@@ -77,7 +77,7 @@ class Saver:
         self.wait()
         request.shared = {
             "ranks": gather_objects(self._rank_state()),
-            "recorder": runner.recorder.state_dict(),
+            "recorder": self._recorder_state(),
         }
         if request.last:
             self._last_requested = runner.iters_done
@@ -115,7 +115,7 @@ class Saver:
         if not request.shared:
             request.shared = {"ranks": [self._rank_state()]}
             if runner.world_size == 1 and runner.is_running:
-                request.shared["recorder"] = runner.recorder.state_dict()
+                request.shared["recorder"] = self._recorder_state()
         checkpoint = self._build(request, save_optimizer, meta)
         if request.background:
             if self._warming is not None:
@@ -184,6 +184,10 @@ class Saver:
         if request.last:
             hook_msgs(self.runner)["last_ckpt"] = str(request.path)
         self.runner.call_hook("after_save_checkpoint", str(request.path))
+
+    def _recorder_state(self) -> dict[str, Any]:
+        with self.runner.log_buffer.keeping_results():
+            return self.runner.recorder.state_dict()
 
     def _rank_state(self) -> dict[str, Any]:
         flow = self.runner.workflow

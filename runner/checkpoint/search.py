@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import pickletools
 import zipfile
 from pathlib import Path
 
@@ -12,13 +13,28 @@ from runner.checkpoint.loading import UnsafeCheckpointError, is_intact, read_fil
 _SUFFIXES = (".pth", ".pt", ".ckpt")
 
 
+def _may_be_a_checkpoint(path: Path) -> bool:
+    """Tells a checkpoint from saved predictions or a pickled model, without unpickling the file."""
+    if not zipfile.is_zipfile(path):
+        return True
+    with zipfile.ZipFile(path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+        try:
+            words = {one for _, one, _ in pickletools.genops(archive.read(name)) if isinstance(one, str)}
+        except (zipfile.BadZipFile, ValueError) as error:
+            raise CheckpointError(f"Cannot read {path}: it is damaged.") from error
+    return {"meta", "iter", "state_dict"} <= words
+
+
 def _saved_at(path: Path) -> float | None:
     """When the file was saved, which a copy does not change, or None if no run can continue from it."""
     try:
         checkpoint = read_file(path, str(path), "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except UnsafeCheckpointError:
-        return path.stat().st_mtime  # Whole, as far as can be told. `resume` asks for the opt-in.
-    if not isinstance(checkpoint, dict) or "iter" not in checkpoint.get("meta", ()):
+        # Whole, as far as can be told. `resume` asks for the opt-in.
+        return path.stat().st_mtime if _may_be_a_checkpoint(path) else None
+    meta = checkpoint.get("meta") if isinstance(checkpoint, dict) else None
+    if not isinstance(meta, dict) or "iter" not in meta or "state_dict" not in checkpoint:
         return None
     return float(checkpoint["resume"]["saved_at"] if "resume" in checkpoint else path.stat().st_mtime)
 

@@ -58,7 +58,10 @@ class CheckpointHook(SavingHook):
                 raise ArgumentError(
                     f"filename_tmpl must be like 'epoch_{{}}.pth', not {filename_tmpl!r}."
                 ) from error
-        self.args = {"meta": meta, "create_symlink": create_symlink}
+        self.args: dict[str, Any] = {"meta": meta, "create_symlink": create_symlink}
+        """The arguments of `runner.save_checkpoint`, which mmcv's subclasses pass on themselves."""
+        if filename_tmpl is not None:
+            self.args["filename_tmpl"] = filename_tmpl
         self._folder = Path()
         self._kept: list[str] = []
         """Oldest first. A name leaves the list only once its file is gone."""
@@ -111,7 +114,8 @@ class CheckpointHook(SavingHook):
 
         runner.logger.info("Saving %s", self._folder / name)
         request = SaveRequest(self._folder / name, background=self.async_save, when_safe=prune)
-        runner.saver.request(request, save_optimizer=self.save_optimizer, **self.args)
+        options = {key: value for key, value in self.args.items() if key != "filename_tmpl"}
+        runner.saver.request(request, save_optimizer=self.save_optimizer, **options)
 
     def state_dict(self) -> dict[str, Any]:
         return {"folder": str(self._folder), "kept": list(self._kept)}

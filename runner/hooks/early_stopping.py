@@ -52,6 +52,9 @@ class EarlyStoppingHook(Hook):
     def after_evaluate(self, runner: Any, metrics: Mapping[str, Any]) -> None:
         self._observe(runner, self._monitor.after_evaluate(runner, metrics))
 
+    def after_train_iter(self, runner: Any) -> None:
+        self._observe(runner, self._monitor.after_train_iter(runner))
+
     def after_train_epoch(self, runner: Any) -> None:
         self._observe(runner, self._monitor.after_train_epoch(runner))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from loggers.errors import ArgumentError, suggest
 from runner.arguments import argument_names, check, whole_number
@@ -73,7 +73,7 @@ class EvalHook(SavingHook):
         if self.key_indicator is not None:
             self.rule = infer_rule(self.key_indicator, rule, greater_keys, less_keys)
         self.initial_flag = True
-        self._metrics: Mapping[str, Any] = {}
+        self._is_reporting = False
         self._folder = Path()
         self._twin = ""
         self._best: list[tuple[float, str]] = []
@@ -144,18 +144,24 @@ class EvalHook(SavingHook):
     def _evaluate_and_report(self, runner: Any) -> None:
         """Collective. The methods that mmcv's subclasses override, and call on rank 0 alone, are not."""
         runner.saver.wait()  # A crash in evaluation must not cost a checkpoint that is being written.
-        self._metrics = {}
         with (
+            runner.log_buffer.own_output(),
             runner.evaluating(),
             isolated_rng(generators_of(self.dataloader)),
             shielded_workers(self.dataloader),
         ):
-            self._do_evaluate(runner)
-        found = self._metrics or runner.log_buffer.take_output()
+            self._is_reporting = True
+            try:
+                self._do_evaluate(runner)
+            finally:
+                self._is_reporting = False
+            found = runner.log_buffer.take_output()
         metrics = broadcast_object({str(name): _scalar_or_same(value) for name, value in found.items()})
         runner.report_evaluation(metrics)
-        if self.save_best is None:
-            return
+        if self.save_best is not None:
+            self._judge(runner, metrics)
+
+    def _judge(self, runner: Any, metrics: Mapping[str, Any]) -> None:
         if not metrics:
             runner.logger.warning("Evaluation gave no metrics, so no best checkpoint is saved.")
             return
@@ -168,13 +174,15 @@ class EvalHook(SavingHook):
     def _do_evaluate(self, runner: Any) -> None:
         results = self._test(runner)
         if runner.rank == 0:
-            self.evaluate(runner, results)
+            key_score = self.evaluate(runner, results)
+            if self.save_best is not None and key_score is not None:
+                self._save_ckpt(runner, key_score)
 
     def _test(self, runner: Any) -> Any:
         return self.test_fn(runner.model, self.dataloader)
 
-    def evaluate(self, runner: Any, results: Any) -> None:
-        """Turn results into metrics. An override may leave them in `runner.log_buffer.output`, as in mmcv."""
+    def evaluate(self, runner: Any, results: Any) -> Any:
+        """Put the metrics in `runner.log_buffer.output`, and return the one that `save_best` names."""
         metrics = results
         if (evaluate := getattr(self.dataloader.dataset, "evaluate", None)) is not None:
             logger = {"logger": runner.logger} if _takes(evaluate, "logger") else {}
@@ -183,10 +191,25 @@ class EvalHook(SavingHook):
             isinstance(metrics, Mapping),
             f"Evaluation must give a dict of metrics, not {type(metrics).__name__}.",
         )
-        self._metrics = metrics
+        runner.log_buffer.output.update(metrics)
+        runner.log_buffer.ready = True
+        return (
+            None if self.save_best is None else metrics.get(self.key_indicator or next(iter(metrics), None))
+        )
 
     def _save_ckpt(self, runner: Any, key_score: float | None) -> None:
         """mmcv's subclasses call this from `_do_evaluate`. The save follows anyway, on all ranks together."""
+        if self._is_reporting or self.save_best is None or key_score is None:
+            return
+        # A subclass has taken over the whole stage, so nothing follows.
+        check(
+            runner.world_size == 1,
+            f"{type(self).__name__} cannot save its best checkpoint from one rank. "
+            "Override _do_evaluate instead of after_train_epoch or after_train_iter.",
+        )
+        names = (name for name in runner.log_buffer.output if name != "eval_iter_num")
+        key = self.key_indicator or next(names, "")
+        self._judge(runner, {key: _scalar_or_same(key_score)})
 
     def _save_if_best(self, runner: Any, key_score: float) -> None:
         # An evaluation ahead of a step or epoch judges weights that are untrained or have been judged.
@@ -291,6 +314,19 @@ class DistEvalHook(EvalHook):
 
     def _default_test_fn(self) -> Callable[..., Any]:
         return multi_gpu_test
+
+    def before_run(self, runner: Any) -> None:
+        super().before_run(runner)
+        loader = self.dataloader
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        check(
+            runner.world_size == 1
+            or self.test_fn is not multi_gpu_test
+            or type(self)._do_evaluate is not EvalHook._do_evaluate
+            or type(sampler) not in (SequentialSampler, RandomSampler),
+            "Every rank would test the same samples, and the results would not match the dataset. "
+            "Give DistEvalHook's loader a DistributedSampler(dataset, shuffle=False), or use EvalHook.",
+        )
 
     def _test(self, runner: Any) -> Any:
         if self.broadcast_bn_buffer and runner.world_size > 1:

@@ -74,7 +74,10 @@ def as_number(value: Any) -> float | None:
 
 
 class Monitor:
-    """Picks one metric out of a run: `val/<name>`, `train/<name>`, or a bare name, which prefers val."""
+    """Picks one metric out of a run: `val/<name>`, `train/<name>`, or a bare name, which prefers val.
+
+    A training metric is the mean of an epoch or, on IterBasedRunner, of a pass over the train loader.
+    """
 
     def __init__(self, owner: str, name: str, strict: bool = False) -> None:
         check(
@@ -84,31 +87,44 @@ class Monitor:
         self.key = name.removeprefix("train/") if name.startswith("train/") else name.removeprefix("val/")
         self.from_training = False
         self._sources = 0
+        self._pass_length: int | None = None
         self._seen = self._reported = False
         self._others: set[str] = set()
 
     def bind(self, runner: Any) -> None:
         has_val_phase = any(phase.mode == "val" for phase in runner.workflow.phases)
         self._sources = has_val_phase + sum(hasattr(hook, "evaluate") for hook in runner.hooks)
-        is_bare = self.key == self.name
+        self._pass_length = None if runner.by_epoch else runner.timeline.steps_per_epoch
+        has_passes = bool(runner.by_epoch or self._pass_length)
         self.from_training = self.name.startswith("train/") or (
-            is_bare and not self._sources and runner.by_epoch
+            self.key == self.name and not self._sources and has_passes
         )
         check(
-            runner.by_epoch or not self.from_training,
-            f"{self.owner} reads {self.name!r} at the end of an epoch, and IterBasedRunner has none. "
-            "Monitor a val metric.",
+            has_passes or not self.from_training or not runner.workflow.training,
+            f"{self.owner} reads {self.name!r} after each pass over the train loader, which has no length. "
+            "Give its dataset a __len__, or monitor a val metric.",
         )
 
     def after_evaluate(self, runner: Any, metrics: Mapping[str, Any]) -> float | None:
+        if self.key == self.name and self.key in metrics and not self._seen:
+            self.from_training = False  # It comes from a user's own hook, which `bind` cannot recognise.
         return None if self.from_training else self._pick(runner, metrics, only_source=self._sources <= 1)
 
+    def after_train_iter(self, runner: Any) -> float | None:
+        if not (self.from_training and self._pass_length) or (runner.iter + 1) % self._pass_length:
+            return None
+        with runner.log_buffer.keeping_results():
+            runner.recorder.end_phase()
+        # Another monitor may have ended this pass already, and `latest` serves both.
+        latest = runner.recorder.latest.items()
+        means = {tag.removeprefix("train/"): mean for tag, mean in latest if tag.startswith("train/")}
+        return self._pick(runner, means, only_source=True)
+
     def after_train_epoch(self, runner: Any) -> float | None:
-        return (
-            self._pick(runner, runner.recorder.train_means(), only_source=True)
-            if self.from_training
-            else None
-        )
+        if not self.from_training:
+            return None
+        with runner.log_buffer.keeping_results():
+            return self._pick(runner, runner.recorder.train_means(), only_source=True)
 
     def after_run(self, runner: Any) -> None:
         if not self._seen and (self._others or not self._sources) and not self.from_training:

@@ -178,7 +178,8 @@ class Fp16OptimizerHook(OptimizerHook):
             "bf16": torch.bfloat16,
         }
         self.dtype = dtypes[one_of("dtype", str(dtype).removeprefix("torch."), dtypes)]
-        self._fixed_scale: float | None = None
+        self._scale_update_param: float | None = None
+        """The fixed scale, under the name by which mmcv's subclasses pass it to `loss_scaler.update`."""
         self._scaler_options: dict[str, Any] = {}
         if isinstance(loss_scale, Mapping):
             reject_unknown("loss_scale", loss_scale, argument_names(GradScaler) - {"device"})
@@ -186,8 +187,8 @@ class Fp16OptimizerHook(OptimizerHook):
         elif isinstance(loss_scale, str):
             one_of("loss_scale", loss_scale, ("dynamic",))
         else:
-            self._fixed_scale = number("loss_scale", loss_scale, 0, strict=True)
-            self._scaler_options = {"init_scale": self._fixed_scale}
+            self._scale_update_param = number("loss_scale", loss_scale, 0, strict=True)
+            self._scaler_options = {"init_scale": self._scale_update_param}
         self._scaler_options.setdefault("enabled", self.dtype is torch.float16)
         self.loss_scaler = GradScaler("cpu", **self._scaler_options)
 
@@ -215,7 +216,7 @@ class Fp16OptimizerHook(OptimizerHook):
         self._clip(runner)
         for optimizer in optimizers:
             scaler.step(optimizer)
-        scaler.update(self._fixed_scale)
+        scaler.update(self._scale_update_param)
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["meta"]["fp16"] = {"loss_scaler": self.loss_scaler.state_dict()}

@@ -8,9 +8,10 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from runner.arguments import check, mapping, one_of, whole_number
+from runner.hooks.lr_updater import LrUpdaterHook
 from runner.hooks.metrics import Monitor, infer_rule
 from runner.hooks.periodic import PeriodicHook
-from runner.param_groups import all_groups, named_optimizers
+from runner.param_groups import all_groups, named_optimizers, set_lr
 from runner.registry import HOOKS, Registry
 
 # Arguments that torch's schedulers keep in their state, where a checkpoint's values replace the config's.
@@ -94,6 +95,11 @@ class ParamSchedulerHook(PeriodicHook):
             )
         if self._plateaus:
             self._monitor.bind(runner)
+        if updater := next((hook for hook in runner.hooks if isinstance(hook, LrUpdaterHook)), None):
+            runner.logger.warning(
+                "%s overwrites the LR that ParamSchedulerHook sets. Pass lr_config=None.",
+                type(updater).__name__,
+            )
 
     def _build(self, config: Mapping[str, Any], optimizer: Any) -> Any:
         arguments = {**config, "optimizer": optimizer}
@@ -109,6 +115,10 @@ class ParamSchedulerHook(PeriodicHook):
             for scheduler in self.schedulers:
                 if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
                     scheduler.step()
+
+    def after_train_iter(self, runner: Any) -> None:
+        super().after_train_iter(runner)
+        self._feed(self._monitor.after_train_iter(runner))
 
     def after_train_epoch(self, runner: Any) -> None:
         super().after_train_epoch(runner)
@@ -159,6 +169,15 @@ class ParamSchedulerHook(PeriodicHook):
         }
         if runner.resumed.has_state_for(self):
             self._rescale()
+            if not runner.resumed.has_optimizer:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Most schedulers derive each LR from the one before, which a fresh optimizer does not have."""
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, lr_scheduler.LRScheduler):
+                for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=False):
+                    set_lr(group, float(lr))
 
     def _rescale(self) -> None:
         """Carry an LR chosen on resume into the schedulers, which remember their own base LRs."""

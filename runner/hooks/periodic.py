@@ -7,7 +7,7 @@ from typing import Any
 
 from loggers.errors import ArgumentError
 from loggers.hooks.hook import Hook
-from runner.arguments import counts_epochs
+from runner.arguments import Unit
 from runner.checkpoint.files import PathLike, make_folder, prepare_folder
 
 
@@ -15,11 +15,11 @@ class PeriodicHook(Hook):
     """Calls `tick` at the end of each epoch or iteration. Left out, `by_epoch` follows the runner."""
 
     def __init__(self, by_epoch: bool | None) -> None:
-        self._by_epoch_given = by_epoch
-        self.by_epoch = by_epoch is None or by_epoch
+        self._unit = Unit(by_epoch)
+        self.by_epoch = self._unit.by_epoch
 
     def before_run(self, runner: Any) -> None:
-        self.by_epoch = counts_epochs(self, self._by_epoch_given, runner.by_epoch)
+        self.by_epoch = self._unit.settle(self, runner.by_epoch)
 
     def tick(self, runner: Any, count: int) -> None:
         """`count` epochs or iterations are done."""

@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from numbers import Real
 from typing import Any, ClassVar
 
 from loggers.errors import ArgumentError
@@ -90,7 +91,7 @@ class Step(Curve):
         number("gamma", self.gamma, 0)
         if self.floor is not None:
             number("The minimum", self.floor, 0)
-        if isinstance(self.step, int | float | str):
+        if isinstance(self.step, Real | str):
             self._settle(step=whole_number("step", self.step))
         else:
             self._settle(

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 
 from loggers.errors import ArgumentError
 from loggers.hooks.hook import Hook
-from runner.arguments import argument_names, check, counts_epochs, mapping, one_of, reject_unknown
+from runner.arguments import Unit, argument_names, check, mapping, one_of, reject_unknown
 from runner.param_groups import Group, by_name, named_optimizers, per_group
 from runner.registry import HOOKS
 from runner.schedules.curves import Curve, Warmup
@@ -34,8 +34,8 @@ class ScheduleHook(Hook):
         reject_unknown(type(self).__name__, unknown, argument_names(type(self)))
         for name, flag in (("by_epoch", by_epoch), ("warmup_by_epoch", warmup_by_epoch)):
             check(flag in (None, True, False), f"{name} must be True or False, not {flag!r}.")
-        self._by_epoch_given = by_epoch
-        self.by_epoch = by_epoch is None or by_epoch
+        self._unit = Unit(by_epoch)
+        self.by_epoch = self._unit.by_epoch
         self._warmup = None if warmup is None else Warmup(warmup, warmup_iters, warmup_ratio)
         self.warmup = None if self._warmup is None else self._warmup.kind
         self.warmup_iters = warmup_iters if self._warmup is None else self._warmup.steps
@@ -63,7 +63,7 @@ class ScheduleHook(Hook):
     def bind(self, runner: Any) -> list[str]:
         """Fit the schedule to a run, and return warnings about it. An impossible one raises."""
         self.timeline = timeline = runner.timeline
-        self.by_epoch = counts_epochs(self, self._by_epoch_given, timeline.by_epoch)
+        self.by_epoch = self._unit.settle(self, timeline.by_epoch)
         self.read_bases(runner)
         warnings = []
         if self.warmup is not None:
@@ -144,6 +144,9 @@ class ScheduleHook(Hook):
                 self.write(group, value)
 
     def before_run(self, runner: Any) -> None:
+        if runner.workflow.phases and not runner.workflow.training:  # There is no length to fit to.
+            self.read_bases(runner)
+            return
         for warning in self.bind(runner):
             runner.logger.warning("%s: %s", type(self).__name__, warning)
         runner.logger.info("%s", self.describe())
@@ -173,7 +176,7 @@ class ScheduleHook(Hook):
 
     def after_resume(self, runner: Any) -> None:
         self.read_bases(runner)
-        if self._saved_description not in (None, self.describe()):
+        if runner.workflow.training and self._saved_description not in (None, self.describe()):
             runner.logger.warning(
                 "The schedule changed since the checkpoint, and the new one is used. It was %s. It is %s.",
                 self._saved_description,

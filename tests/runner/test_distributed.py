@@ -70,6 +70,16 @@ def test_sigterm_to_torchrun_saves_though_it_reaches_the_loaders_workers(job):
     assert find_latest_checkpoint(folder / "signalled") is not None, result.stderr
 
 
+def test_a_training_monitor_stops_both_ranks_of_the_iteration_runner(job):
+    _, ranks, _ = job
+    assert [rank["flat at"] for rank in ranks] == [9, 9]
+
+
+def test_an_evaluation_loader_that_is_not_sharded_is_refused(job):
+    _, ranks, _ = job
+    assert all("DistributedSampler" in rank["unsharded"] for rank in ranks)
+
+
 def test_init_dist_outside_a_launcher(monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     with pytest.raises(ArgumentError, match="RANK is not set"):

@@ -167,6 +167,43 @@ def test_early_stopping_on_the_training_loss():
     assert train(runner).epoch == 3
 
 
+def test_the_iteration_runner_reads_a_training_monitor_after_each_pass():
+    def build(work_dir):
+        runner = make_runner(work_dir, max_iters=99, lr=0.2)
+        stopper = EarlyStoppingHook("train/loss", min_delta=9, patience=2)
+        runner.register_training_hooks(None, {}, {"interval": 2}, custom_hooks_config=stopper)
+        runner.register_hook(ParamSchedulerHook("ReduceLROnPlateau", patience=0, threshold=0.999))
+        return runner, stopper
+
+    runner, stopper = build("work")
+    losses = probe(runner, "after_train_iter", lambda r: r.outputs["loss"].item())
+    assert train(runner).iter == 12
+    assert runner.current_lr() == pytest.approx([0.002])
+    assert stopper.best_score == pytest.approx(np.mean(losses[:4]))
+    assert stopper.state_dict()["latest"] == pytest.approx(np.mean(losses[8:]))
+    for step in (6, 8):
+        resumed, same = build("resumed")
+        resumed.resume(f"work/iter_{step}.pth")
+        assert same_weights(train(resumed).model.state_dict(), runner.model.state_dict())
+        assert same.state_dict() == stopper.state_dict()
+
+
+def test_a_training_monitor_needs_passes_to_count():
+    runner = make_runner(max_iters=2)
+    runner.register_hook(EarlyStoppingHook("train/loss"))
+    with pytest.raises(ArgumentError, match="has no length"):
+        train(runner, iter(list(make_loader())))
+
+
+@pytest.mark.parametrize(("length", "steps"), [("max_epochs", 12), ("max_iters", 3)])
+def test_a_bare_monitor_finds_what_a_users_hook_reports(length, steps):
+    runner = make_runner(**{length: 9})
+    stage = "after_train_epoch" if runner.by_epoch else "after_train_iter"
+    probe(runner, stage, lambda r: r.report_evaluation({"acc": 0.5}), "NORMAL")
+    runner.register_hook(EarlyStoppingHook("acc", patience=2))
+    assert train(runner).iter == steps
+
+
 def test_a_monitor_that_is_never_logged_warns(caplog):
     runner = make_runner(max_epochs=3)
     runner.register_custom_hooks([EvalHook(make_loader()), EarlyStoppingHook("val/err")])

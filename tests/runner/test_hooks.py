@@ -143,3 +143,11 @@ def test_a_profile_longer_than_the_run_is_still_written():
     runner.register_hook(ProfilerHook(profile_iters=9, on_trace_ready={"type": "tb_trace"}))
     train(runner)
     assert len(list(Path("work/tf_logs").glob("*.pt.trace.json"))) == 1
+
+
+def test_a_scheduler_beside_an_lr_policy_warns(caplog):
+    runner = make_runner(max_epochs=1)
+    runner.register_lr_hook({"policy": "fixed"})
+    runner.register_hook(ParamSchedulerHook("ReduceLROnPlateau"))
+    train(runner)
+    assert "FixedLrUpdaterHook overwrites the LR" in caplog.text

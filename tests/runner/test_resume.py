@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -455,3 +456,29 @@ def test_resuming_from_the_snapshot_store():
     resumed.resume(f"store://{run}:2")
     assert resumed.iter == 2
     assert same_weights(train(resumed).model.state_dict(), unbroken.model.state_dict())
+
+
+def test_a_fresh_optimizer_takes_up_a_torch_schedulers_lr():
+    def run(work_dir, checkpoint=None):
+        runner = make_runner(work_dir, max_epochs=4)
+        runner.register_training_hooks(None, {}, {"interval": 1})
+        runner.register_hook(ParamSchedulerHook("StepLR", step_size=1, gamma=0.5))
+        lrs = probe(runner, "before_train_iter", lambda r: r.current_lr())
+        if checkpoint:
+            runner.resume(checkpoint, resume_optimizer=False)
+        train(runner)
+        return lrs
+
+    assert run("work")[12:] == run("resumed", "work/epoch_3.pth")
+
+
+def test_auto_resume_tells_checkpoints_from_other_saved_objects():
+    train(simple(max_iters=1))
+    torch.save({"predictions": np.zeros(3)}, "work/results.pth")
+    torch.save({"meta": None}, "work/notes.pt")
+    torch.save(Net(), "work/model.pt")
+    assert simple(max_iters=2).auto_resume().name == "iter_1.pth"
+
+    mmcv_checkpoint("work/iter_2.pth", Net(), iter=1, score=np.float64(1))
+    with pytest.raises(CheckpointError, match=r"iter_2\.pth holds pickled objects"):
+        simple(max_iters=2).auto_resume()

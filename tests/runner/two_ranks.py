@@ -7,6 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
+from loggers.errors import ArgumentError
 from runner import (
     DistEvalHook,
     DistSamplerSeedHook,
@@ -21,7 +22,7 @@ from runner import (
     master_only,
     set_random_seed,
 )
-from tests.support.training import Net, Points, make_runner, probe, train
+from tests.support.training import Net, Points, make_loader, make_runner, probe, train
 
 
 def build(work_dir, hooks=(), max_epochs=3, **net):
@@ -81,10 +82,25 @@ def request_on_one_rank():
     return train(runner, shard()).epoch
 
 
+def stop_on_the_training_loss():
+    runner = make_runner("by-iteration", max_iters=99)
+    runner.register_custom_hooks([TextLoggerHook(), EarlyStoppingHook("train/loss", patience=1)])
+    return train(runner, shard(shuffle=False)).iter
+
+
+def evaluate_without_sharding():
+    try:
+        train(build("unsharded", [DistEvalHook(make_loader())]), shard())
+    except ArgumentError as error:
+        return str(error)
+    return ""
+
+
 def main():
     init_dist("pytorch", "gloo")
     seen = {"same batches": same_batches("two"), "unbroken": weights(train(noisy("unbroken"), shard()))}
     seen["stopped at"], seen["requested at"] = stop_one_rank(), request_on_one_rank()
+    seen["flat at"], seen["unsharded"] = stop_on_the_training_loss(), evaluate_without_sharding()
     resumed = noisy("stopped")
     resumed.auto_resume()
     seen["resumed"] = weights(train(resumed, shard()))
