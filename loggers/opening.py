@@ -13,7 +13,7 @@ from loggers.backends.base import Backend
 from loggers.backends.registry import backend_class, check_installed, configure, kind_of, options_of
 from loggers.courier.destinations import remember
 from loggers.courier.supervisor import DEFAULT_TIMEOUT
-from loggers.errors import ArgumentError, RunNotFoundError
+from loggers.errors import ArgumentError, RunNotFoundError, require
 from loggers.journal.folder import RUNS, is_safe_name
 from loggers.journal.reader import newest_run, read_starts
 from loggers.journal.writer import JournalWriter, RunInUseError, new_run_id, run_folder
@@ -41,10 +41,27 @@ def delivery_timeout(given: float | None) -> float:
     return min(seconds, 1e9)
 
 
+def system_interval(given: bool | float | None) -> float | None:
+    """The seconds between samples, or None for no samples."""
+    if not given:
+        return None
+    if not (isinstance(given, int | float) and 0 < given < math.inf):
+        raise ArgumentError(f"system_metrics must be True or the seconds between samples, not {given!r}")
+    require("psutil", "system_metrics")
+    return 10.0 if given is True else float(given)
+
+
+def run_tags(given: Mapping[str, Any] | None) -> dict[str, str]:
+    tags = redact(to_plain(given or {}))
+    if not isinstance(tags, dict):
+        raise ArgumentError(f"tags must be a mapping, such as {{'kind': 'baseline'}}, not {tags!r}")
+    return {key: str(value) for key, value in tags.items()}
+
+
 def name_backends(backends: Iterable[str | Backend] | str | Backend) -> dict[str, Backend]:
     """Each backend under its destination's name. A second of one kind becomes `<kind>-2`."""
     named: dict[str, Backend] = {}
-    for given in [backends] if isinstance(backends, str | Backend) else backends:
+    for given in [backends] if isinstance(backends, str) or not isinstance(backends, Iterable) else backends:
         if not isinstance(given, str | Backend):
             raise ArgumentError(f"backends must be names or Backend objects, not {given!r}")
         backend = configure(backend_class(given), {}) if isinstance(given, str) else given
@@ -77,7 +94,7 @@ def needs_courier(backend: Backend, delivery: str) -> bool:
 def open_attempt(
     work_dir: Path,
     name: str | None,
-    tags: Mapping[str, Any] | None,
+    tags: Mapping[str, str],
     couriered: Mapping[str, Backend],
     resume: ResumeArgument,
 ) -> tuple[JournalWriter, bool]:
@@ -95,7 +112,7 @@ def open_attempt(
             run_folder(work_dir, run_id),
             run_id,
             clean(str(name or work_dir.name)),
-            tags={key: str(value) for key, value in redact(to_plain(tags or {})).items()},
+            tags=tags,
             destinations=[remember(*each) for each in couriered.items()],
             after_attempt=after_attempt,
         )

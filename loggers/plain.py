@@ -21,6 +21,11 @@ def clean(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
+def to_name(value: object) -> str:
+    """An exact `str`. An enum member that is a string gives its value."""
+    return clean(str.__str__(value) if isinstance(value, str) else str(value))
+
+
 def to_plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
     """Containers become dicts and lists; what JSON cannot hold becomes its text."""
     if isinstance(value, enum.Enum):
@@ -37,13 +42,20 @@ def to_plain(value: Any, _parents: tuple[int, ...] = ()) -> Any:
         return "<nested too deeply>"
     parents, value = (*_parents, id(value)), _unwrap(value)
     if isinstance(value, Mapping):
-        return {clean(str(key)): to_plain(item, parents) for key, item in value.items()}
+        return {clean(str(key)): _plain_item(value, key, parents) for key in value}
     if isinstance(value, int | float | str):
         return to_plain(value)
     if isinstance(value, Sequence | Set) and len(value) <= _MAX_ITEMS:
         items = [to_plain(item, parents) for item in value]
         return sorted(items, key=str) if isinstance(value, Set) else items
     return clean(str(value))
+
+
+def _plain_item(mapping: Mapping[Any, Any], key: Any, parents: tuple[int, ...]) -> Any:
+    try:
+        return to_plain(mapping[key], parents)
+    except Exception as error:  # a lazy config, such as OmegaConf's `???`, fails only when it is read
+        return f"<unreadable: {type(error).__name__}>"
 
 
 def _unwrap(value: Any) -> Any:

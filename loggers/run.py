@@ -11,8 +11,7 @@ from typing import Any, Self, get_args
 
 from loggers import exits, notices, opening, staging
 from loggers.backends.base import Backend
-from loggers.digest import size_of
-from loggers.errors import ArgumentError, require
+from loggers.errors import ArgumentError
 from loggers.events import (
     Artifact,
     Checkpoint,
@@ -28,7 +27,7 @@ from loggers.events import (
     Text,
 )
 from loggers.journal.reader import last_training_step
-from loggers.plain import clean, to_plain
+from loggers.plain import clean, to_name, to_plain
 from loggers.ranks import global_rank
 from loggers.rows import RowMaker, is_all_evaluation
 from loggers.secrets import redact, redact_text
@@ -72,8 +71,7 @@ class Run:
         couriered = {key: each for key, each in named.items() if opening.needs_courier(each, mode)}
         seconds = opening.delivery_timeout(timeout)
         values = _config_values(config)
-        if system_metrics:
-            require("psutil", "system_metrics")
+        interval, labels = opening.system_interval(system_metrics), opening.run_tags(tags)
         self.id: str | None = None
         self.path: Path | None = None
         self.closed = False
@@ -84,9 +82,10 @@ class Run:
         self._awaits_resume_step = False
         if global_rank() != 0:
             return
-        writer, resumed = opening.open_attempt(Path(os.path.abspath(work_dir)), name, tags, couriered, resume)
+        writer, resumed = opening.open_attempt(
+            Path(os.path.abspath(work_dir)), name, labels, couriered, resume
+        )
         immediate = {key: each for key, each in named.items() if key not in couriered}
-        interval = 10.0 if system_metrics is True else float(system_metrics) or None
         self._session = session = Session(writer, immediate, couriered, seconds, interval)
         self.id, self.path = writer.start.run, writer.folder.path
         exits.guard(self.close)
@@ -156,7 +155,7 @@ class Run:
             step = self._step(step, list(values), advance=is_training)
         if epoch is not None:
             epoch = self._rows.whole_number(epoch, "epoch", list(values), None)
-        mode = mode if mode == "train" else clean(str(mode))
+        mode = "train" if mode == "train" else to_name(mode)
         row = Scalars(mode=mode, step=step, epoch=epoch, samples=self._rows.weight(samples))
         if mode == "train" and self._watcher.pending:
             *earlier, (_, row.schedule) = self._watcher.take(self.step, step)
@@ -253,7 +252,7 @@ class Run:
             if not (is_open and (session := self._session)):
                 return
             source, work_dir = Path(os.path.abspath(path)), session.folder.work_dir
-            size, file = size_of(source), session.keep_checkpoint(source, link=link)
+            file, size = session.keep_checkpoint(source, link=link)
             session.flush()  # so that the newest rows have left their device
             step = self._step(step, path)
             rows = [row for row in list(self._newest.values()) if row.step == step and row.mode != "system"]
@@ -297,8 +296,8 @@ class Run:
         newest = self._newest.get("train")
         epoch = newest.epoch if newest else None
         return {
-            "name": clean(str(name)),
-            "mode": clean(str(mode)),
+            "name": to_name(name),
+            "mode": to_name(mode),
             "step": self._step(step, name),
             "epoch": epoch,
         }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shlex
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from loggers.courier.backlog import backlog
 from loggers.courier.immediate import Immediate
 from loggers.courier.janitor import Janitor
 from loggers.courier.supervisor import Supervisor, order_for
+from loggers.digest import size_of
 from loggers.errors import HooklineError
 from loggers.events import End, Event, Pause, Scalars
 from loggers.journal.writer import JournalWriter
@@ -78,10 +80,14 @@ class Session:
                 self._in_flight.append((event, transfer))
                 self._land(wait=len(self._in_flight) > _MAX_ROWS_IN_FLIGHT)
 
-    def keep_checkpoint(self, source: Path, *, link: bool) -> str:
-        """Stage `source`. If that takes a copy which nobody waits for, only note its digest, for a later replay."""
-        if link or self._has_taker or not source.is_relative_to(self.folder.work_dir):
-            return staging.stage(self.folder, source, link=link)
+    def keep_checkpoint(self, source: Path, *, link: bool) -> tuple[str, int]:
+        """Stage `source`, and return its place and size.
+
+        If that takes a copy which nobody waits for, only note its digest, for a later replay.
+        """
+        if link or self._has_taker or self.folder.work_dir not in source.parents:
+            place = staging.stage(self.folder, source, link=link)
+            return place, size_of(self.folder.path / place)
         place, version = staging.new_place(staging.STAGED, source.name), staging.version_of(source)
 
         def note_digest() -> None:
@@ -95,7 +101,7 @@ class Session:
                 self._once.warn("digest", f"{source} could not be hashed: {notices.describe(error)}")
 
         self._hasher.submit(note_digest)
-        return place
+        return place, size_of(source)
 
     def flush(self) -> None:
         """Put everything so far on the disk itself."""
@@ -126,15 +132,31 @@ class Session:
             destination.deliver(event)
 
     def _sample(self, values: dict[str, float]) -> None:
-        if not self._closed.is_set():
-            self.record(Scalars(mode="system", step=self.step, values=values))
+        with self._turn() as is_open:
+            if is_open:
+                self.record(Scalars(mode="system", step=self.step, values=values))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """The lock, for the threads that `close` waits for. False once the run is closed.
+
+        A signal handler can call `close` from inside `record`, which then never lets go of the lock.
+        """
+        while not self._lock.acquire(timeout=0.1):
+            if self._closed.is_set():
+                yield False
+                return
+        try:
+            yield not self._closed.is_set()
+        finally:
+            self._lock.release()
 
     def _do_chores(self) -> None:
         seen = paused = synced = self._writer.seq
         ticks = 0
         while not self._closed.wait(_TICK_SECONDS):
-            with self._lock:
-                if self._closed.is_set():
+            with self._turn() as is_open:
+                if not is_open:
                     return
                 self._land(wait=False)
                 if self._writer.recover() and paused != seen == self._writer.seq and self._supervisor:

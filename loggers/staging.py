@@ -41,9 +41,15 @@ def stage(folder: RunFolder, source: Path, area: str = STAGED, *, link: bool = F
     relative = reserve(folder, area, name.replace("/", "_") if name.strip(".") else source.name)
     target = folder.path / relative
     copy = functools.partial(_copy_file, link=link)
+    runs = folder.path.parent.resolve()
+
+    def leave_out_runs(parent: str, names: list[str]) -> list[str]:
+        """A folder around the run, such as the work dir, would be copied into itself without end."""
+        return [runs.name] if runs.name in names and Path(parent, runs.name).resolve() == runs else []
+
     try:
         if source.is_dir():
-            shutil.copytree(source, target, copy_function=copy)
+            shutil.copytree(source, target, copy_function=copy, ignore=leave_out_runs)
         else:
             copy(str(source), str(target))
     except BaseException:

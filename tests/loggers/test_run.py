@@ -1,12 +1,13 @@
 import argparse
+import collections
 import dataclasses
+import enum
 import json
 import math
 import subprocess
 import sys
 import textwrap
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +115,10 @@ def test_configs_of_every_kind_become_plain_data():
     [
         ({"backends": ["mlfow"]}, ArgumentError, "Did you mean 'mlflow'"),
         ({"backends": [3]}, ArgumentError, "names or Backend objects"),
+        ({"backends": None}, ArgumentError, "names or Backend objects"),
+        ({"tags": ["baseline"]}, ArgumentError, "tags must be a mapping"),
+        ({"system_metrics": "yes"}, ArgumentError, "system_metrics must be"),
+        ({"system_metrics": -1}, ArgumentError, "system_metrics must be"),
         ({"config": [1]}, ArgumentError, "config must be a mapping"),
         ({"delivery": "thread"}, ArgumentError, "'process' or 'inline'"),
         ({"timeout": -1}, ArgumentError, "timeout"),
@@ -357,7 +362,6 @@ def test_a_resume_keeps_a_validation_that_came_after_the_last_training_row():
 def test_a_resume_in_another_work_dir_keeps_tensorboards_history():
     with Run("a", [TensorboardBackend(log_dir="tb")]) as run:
         state = log_steps(run, [1, 2], 1.0)
-    time.sleep(1)  # event files are named by the second
     with Run("b", [TensorboardBackend(log_dir="tb")], resume=state) as run:
         log_steps(run, [3], 2.0)
     assert tensorboard_view("tb")["train/loss"] == [(1, 1), (2, 1), (3, 2)]
@@ -391,3 +395,64 @@ def test_workers_forked_while_the_courier_starts_do_not_hold_it_up():
         timeout=80,
     )
     assert (result.returncode, tensorboard_points("w")) == (0, {"train/loss": [(1, 1.0)] * 4})
+
+
+def test_a_signal_handler_can_close_the_run_from_the_middle_of_a_logging_call():
+    result = python(
+        """
+        import signal, sys, time
+        from loggers import Backend, Run
+
+        class Struck(Backend):
+            in_process = True
+
+            def write(self, events):
+                signal.raise_signal(signal.SIGUSR1)
+
+        def preempted(*_):
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            time.sleep(1.3)  # saving a checkpoint, while the timer comes round
+            run.close("interrupted")
+            sys.exit(0)
+
+        signal.signal(signal.SIGUSR1, preempted)
+        run = Run("w", [Struck(), "tensorboard"], system_metrics=0.1)
+        run.log({"loss": 1.0})
+        """,
+        timeout=40,
+    )
+    assert (result.returncode, read_run("w").status) == (0, "interrupted")
+    assert tensorboard_points("w")["train/loss"] == [(1, 1.0)]
+
+
+def test_modes_and_names_may_be_any_kind_of_string():
+    Stage = enum.Enum("Stage", {"FIT": "train", "CHECK": "val"}, type=str)
+    with Run("w", []) as run:
+        for mode in (np.str_("train"), Stage.FIT, Stage.CHECK):
+            run.log({"loss": 1.0}, mode=mode)
+        run.log_text(Stage.FIT, "hello", mode=Stage.CHECK)
+    record = read_run("w")
+    assert [record.scalars(tag)[0] for tag in ("train/loss", "val/loss")] == [[1, 2], [2]]
+    assert record.media[0].tag == "val/train"
+
+
+def test_a_config_value_that_cannot_be_read_is_marked_and_the_rest_is_kept():
+    class Lazy(collections.UserDict):
+        """As OmegaConf is, with `???` or an interpolation that leads nowhere."""
+
+        def __getitem__(self, key):
+            return 1 / self.data[key]
+
+    Run("w", [], config={"model": Lazy(missing=0, rate=2)}).close()
+    assert read_run("w").config == {"model": {"missing": "<unreadable: ZeroDivisionError>", "rate": 0.5}}
+
+
+@pytest.mark.parametrize("call", [Run.log_file, Run.log_checkpoint])
+def test_a_folder_that_holds_the_run_is_kept_without_it(call):
+    with Run("w", []) as run:
+        Path("w/weights").write_text("12345")
+        call(run, "w")
+    record = read_run("w")
+    (event,) = record.artifacts + record.checkpoints
+    assert [path.name for path in (run.path / event.file).rglob("*")] == ["weights"]
+    assert getattr(event, "size", 5) == 5
