@@ -10,16 +10,10 @@ from typing import Any
 MASK = "***"
 
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_WORDS = {
-    "password",
-    "passwd",
-    "passphrase",
-    "secret",
-    "secrets",
-    "credential",
-    "credentials",
-    "apikey",
-}
+# Matched at a word's end, since names are also written in one piece: `PGPASSWORD`.
+_SECRET_WORD = re.compile(
+    r"(pass(word|wd|phrase)|secret|credential|(api|access|secret)key)s?$|(access|api|auth)token$"
+)
 _SECRET_LAST_WORDS = {"token", "auth", "authorization", "cookie", "pwd", "pass"}
 _KINDS_OF_KEY = {"api", "access", "private", "account", "wandb", "license", "encryption", "ssh", "signing"}
 _HARMLESS_BEFORE = {
@@ -71,9 +65,9 @@ def is_secret_name(name: str) -> bool:
     words = [word.lower() for word in _WORDS.findall(name)]
     if not words or name in ("PWD", "OLDPWD"):
         return False
-    if _SECRET_WORDS.intersection(words):
+    if any(map(_SECRET_WORD.search, words)):
         return True
-    if any(kind in _KINDS_OF_KEY and key == "key" for kind, key in itertools.pairwise(words)):
+    if any(kind in _KINDS_OF_KEY and key in ("key", "keys") for kind, key in itertools.pairwise(words)):
         return True
     before = words[-2] if len(words) > 1 else ""
     return words[-1] in _SECRET_LAST_WORDS and before not in _HARMLESS_BEFORE.get(words[-1], ())

@@ -13,6 +13,9 @@ from loggers.secrets import is_secret_name, redact, redact_text
         "WANDB_API_KEY",
         "aws_secret_access_key",
         "Authorization",
+        "PGPASSWORD",
+        "accesstoken",
+        "api_keys",
     ],
 )
 def test_secret_names(name):
