@@ -66,8 +66,11 @@ class TensorboardBackend(Backend, kw_only=True):
         self._proto, self._state = event_pb2, context.state
         self._trial = f"{context.name} {context.run_id}"
         directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
-        self._path = directory / f"events.out.tfevents.{int(context.started)}.{context.run_id}"
         size = self._state.get("size", 0)
+        # An attempt that does not have its predecessor's state may have begun within the same second.
+        first = int(self._state.setdefault("first_attempt", 1 if size else context.attempt))
+        name = f"events.out.tfevents.{int(context.started)}.{context.run_id}"
+        self._path = directory / (name if first == 1 else f"{name}.{first:03d}")
         is_lost = size > (self._path.stat().st_size if self._path.exists() else 0)
         if is_lost:
             context.notify(f"{self._path} is gone or cut short; the earlier points are only in the journal")
@@ -75,7 +78,7 @@ class TensorboardBackend(Backend, kw_only=True):
             self._state.update(size=0, time=context.started, step=0, kept=[])
             # The Python server ignores the first start marker that it meets, so a resume needs one before it.
             # A second at step 0, in a run that goes on from another work dir, would purge everything.
-            is_first = set(directory.glob(f"*tfevents*.{context.run_id}")) <= {self._path}
+            is_first = set(directory.glob(f"*tfevents*.{context.run_id}*")) <= {self._path}
             markers = [self._marker(0)] if is_first else []
             self._append([self._event(0, file_version="brain.Event:2"), *markers, self._layout()])
 

@@ -70,3 +70,12 @@ def test_a_resume_leaves_one_value_per_step_and_keeps_the_checkpoints_validation
     finally:
         kill([*server.children(recursive=True), server])
         server.wait()
+
+
+def test_attempts_that_have_no_cursor_in_common_never_overwrite_each_other():
+    state = None
+    for step in (1, 2, 3):
+        with Run("w", ["tensorboard"], delivery="inline", resume=state) as run:
+            run.log({"loss": 1.0}, step)
+        state = run.state_dict()
+    assert tensorboard_view("w/tf_logs") == {"train/loss": [(1, 1), (2, 1), (3, 1)]}
