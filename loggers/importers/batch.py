@@ -15,14 +15,14 @@ import msgspec
 
 from loggers import notices
 from loggers.errors import ArgumentError, FormatError, HooklineError, RunNotFoundError, require
-from loggers.events import Config, End, Scalars, Text
+from loggers.events import Config, End, Plan, Scalars, Text
 from loggers.importers.draft import Draft
 from loggers.importers.lines import read_lines
 from loggers.importers.mmcv import read_mmcv
 from loggers.importers.mmengine import is_mmengine, read_mmengine
 from loggers.journal.codec import encode
 from loggers.journal.folder import RunFolder
-from loggers.journal.reader import last_event
+from loggers.journal.reader import last_event, read_starts
 from loggers.journal.writer import JournalWriter, run_folder
 from loggers.plain import clean, to_plain
 from loggers.record.choose import Paths, as_list
@@ -48,6 +48,8 @@ def import_logs(
     """Make runs in the work dir `out` from log files, or from the logs found in folders."""
     if steps_per_epoch is not None and (type(steps_per_epoch) is not int or steps_per_epoch < 1):
         raise ArgumentError(f"steps_per_epoch must be a positive integer, not {steps_per_epoch!r}")
+    if os.path.isfile(out):
+        raise ArgumentError(f"{out} is a file. The runs need a folder, which becomes their work dir.")
     try:
         files = list({file.resolve(): file for path in as_list(paths) for file in _find(Path(path))}.values())
         drafts = [draft for group in _read(files, steps_per_epoch) for draft in _named(group, name)]
@@ -69,7 +71,7 @@ def _find(path: Path) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise RunNotFoundError(f"{path} is neither a file nor a folder")
-    patterns = ("*.log.json", "scalars.json", "*tfevents*")
+    patterns = ("*.log.json", "*scalars.json", "*tfevents*")
     found = sorted(file for pattern in patterns for file in path.rglob(pattern) if file.is_file())
     if not (found := [file for file in found if file.stat().st_size]):
         raise RunNotFoundError(f"{path} holds no log: no {', '.join(patterns)}")
@@ -92,7 +94,10 @@ def _read(files: Sequence[Path], steps_per_epoch: int | None) -> Iterator[list[D
         require("google_crc32c", "importing event files", "google-crc32c")
         from loggers.importers.tensorboard import read_tensorboard
 
-        yield read_tensorboard(together)
+        drafts = read_tensorboard(together)
+        for draft in drafts if steps_per_epoch else ():  # event files know no epochs
+            draft.events.insert(0, Plan(time=draft.started, steps_per_epoch=steps_per_epoch))
+        yield drafts
 
 
 def _read_json(path: Path, steps_per_epoch: int | None) -> list[Draft]:
@@ -131,12 +136,14 @@ def _save_all(drafts: Sequence[Draft], out: Path) -> list[Imported]:
     try:
         for draft in drafts:
             target = run_folder(out, run_id := _run_id(draft)).path
-            if is_new := not (target.exists() or (workshop / run_id).exists()):
-                _save(draft, RunFolder(workshop / run_id))
+            folder = RunFolder(target if target.exists() else workshop / run_id)
+            if is_new := not folder.path.exists():
+                _save(draft, folder)
+            name = read_starts(folder)[-1].name  # one that was there already keeps its own
             points = sum(
                 len(row.values) + len(row.schedule) for row in draft.events if isinstance(row, Scalars)
             )
-            imported.append(Imported(draft.source, target, draft.name, points, is_new))
+            imported.append(Imported(draft.source, target, name, points, is_new))
         for run in imported:
             if run.is_new:
                 run.path.parent.mkdir(exist_ok=True)

@@ -45,6 +45,8 @@ class _Log:
     points: dict[str, dict[int, tuple[float, Any]]] = field(default_factory=lambda: defaultdict(dict))
     """By tag and step: the time, and a number, a text or a picture."""
     purged_from: int | None = None
+    late_step: int | None = None
+    """Where the newest validation of the step before is shown."""
     config: dict[str, Any] = field(default_factory=dict)
     left_out: Counter[str] = field(default_factory=Counter)
     torn: str = ""
@@ -87,8 +89,9 @@ def _add_event(log: _Log, event: Any, plugins: dict[str, str]) -> None:
         log.purged_from = min(event.step, MAX_STEP if log.purged_from is None else log.purged_from)
     if event.HasField("graph_def"):
         log.left_out["graph"] += 1
-    is_late = any(value.metadata.summary_description == BETWEEN_STEPS for value in event.summary.value)
-    step = event.step - is_late
+    if is_late := any(value.metadata.summary_description == BETWEEN_STEPS for value in event.summary.value):
+        log.late_step = event.step
+    step = event.step - (is_late or _is_rate_of_validation(log, event))
     for value in event.summary.value:
         plugin = plugins.setdefault(value.tag, value.metadata.plugin_data.plugin_name)
         if plugin == "hparams":
@@ -102,6 +105,16 @@ def _add_event(log: _Log, event: Any, plugins: dict[str, str]) -> None:
         else:
             tag = value.tag.removesuffix("/text_summary") if isinstance(content, str) else value.tag
             log.points[tag][step] = event.wall_time, content
+
+
+def _is_rate_of_validation(log: _Log, event: Any) -> bool:
+    """Our backend follows a late validation with a record of the LR that the step before had used."""
+    return event.step == log.late_step and all(
+        _SCHEDULE.fullmatch(value.tag)
+        and log.points.get(value.tag, {}).get(event.step - 1, (0, value.simple_value))[1]
+        == value.simple_value
+        for value in event.summary.value
+    )
 
 
 def _content(value: Any, plugin: str) -> float | str | _Picture | None:

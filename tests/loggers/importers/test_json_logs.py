@@ -221,3 +221,20 @@ def test_a_config_is_kept_as_text_without_its_secrets():
     [run] = read_runs("out")
     assert (run.name, run.config) == ("chosen", {"config": source.replace("abcdef123456", "***")})
     assert not Path("ran").exists()
+
+
+def test_a_folder_gives_every_log_in_it():
+    assert {run.source.name for run in import_logs(SAMPLES, "out")} == {
+        path.name for path in SAMPLES.glob("*.json")
+    }
+
+
+def test_a_second_import_reports_the_name_that_the_run_has():
+    import_logs(SAMPLES / "by_epoch.log.json", "out")
+    [again] = import_logs(SAMPLES / "by_epoch.log.json", "out", name="other")
+    assert (again.is_new, again.name) == (False, read_run("out").name)
+
+
+def test_a_file_is_no_work_dir():
+    with pytest.raises(HooklineError, match=r"x\.log\.json is a file"):
+        import_logs(SAMPLES / "by_epoch.log.json", log_of({}))

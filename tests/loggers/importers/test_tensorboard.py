@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
-from loggers import Run
+from loggers import Run, TensorboardBackend
+from loggers.charts.axes import make_axis
 from loggers.errors import FormatError
 from loggers.events import Scalars
 from loggers.importers import import_logs
@@ -93,3 +94,18 @@ def test_our_own_files_come_back_with_resume_status_and_config(caplog):
     assert record.scalars("val/acc") == ([2], [0.25])
     assert (record.name, record.status, record.config) == ("work", "failed", {"depth": 18})
     assert caplog.text == ""
+
+
+def test_a_validations_lr_adds_no_step():
+    with Run("work", [TensorboardBackend(interval=1)]) as run:
+        run.log({"loss": 1.0, "learning_rate": 0.5}, 1)
+        rates = {"learning_rate": 0.5}
+        run.record(Scalars(mode="val", step=1, values={"acc": 0.25}, schedule=rates, between_steps=True))
+    [record] = imported("work/tf_logs")
+    assert record.scalars("learning_rate") == ([1], [0.5])
+
+
+def test_a_given_epoch_length_gives_an_epoch_axis():
+    write_losses("tb", (1, 2, 3, 4), 1)
+    [run] = import_logs("tb", "out", steps_per_epoch=2)
+    assert make_axis(read_run(run.path), "epoch").place([4]).tolist() == [2]
