@@ -8,10 +8,17 @@ import typer
 
 
 def export(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.")],
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="A .csv or .jsonl file. By default, standard output.")
-    ] = None,
+        str,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            show_default=False,
+            help="A .csv or .jsonl file. By default, standard output.",
+        ),
+    ] = "-",
     file_format: Annotated[
         str | None,
         typer.Option("--format", help="csv or jsonl. By default, as the file's name ends, or csv."),
@@ -26,16 +33,20 @@ def export(
     from loggers.record import read_runs
     from loggers.record.output import replacing
 
-    chosen = (file_format or (out.suffix[1:] if out else "") or "csv").lower()
+    target = Path(out)
+    if out.endswith("/") or target.is_dir():
+        raise ArgumentError(f"--out needs a file's name, such as {target / 'runs.csv'}, and not a folder")
+    chosen = (file_format or target.suffix[1:] or "csv").lower()
     if chosen not in FORMATS:
         raise ArgumentError(
             f"cannot export as {chosen!r}: use a .csv or .jsonl file, or --format csv or jsonl"
         )
     chunks = FORMATS[chosen](select(read_runs(runs), tag or ()))
-    if out is None or str(out) == "-":
+    if out == "-":
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
         return
-    with replacing(out) as file:
+    with replacing(target) as file:
         file.writelines(chunks)
-    typer.echo(f"Wrote {out}")
+    if target.is_file():  # a pipe may be our own output
+        typer.echo(f"Wrote {target}")

@@ -7,7 +7,7 @@ import typer
 
 
 def plot(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="A .png, .svg or .html file.")] = Path("plot.png"),
     tag: Annotated[
         list[str] | None, typer.Option(help="Draw this tag instead of the usual panels. May be repeated.")

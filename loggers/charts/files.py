@@ -47,7 +47,12 @@ def plot_runs(
             subjects[labels[record.id]] = Subject.of_run(record, placed)
     panels = _arranged(subjects)
     shown = _named(tags, panels) or [panel for panel in panels if panel.stacked] or panels[:4]
-    return _save(subjects, shown, _named(log, shown), detail, AXIS_TITLES[axis], target)
+    logarithmic = _named(log, panels)
+    if hidden := [panel.key for panel in logarithmic if panel not in shown]:
+        raise ArgumentError(
+            f"{hidden[0]!r} is to have a log scale, but is not drawn. Name it with --tag too."
+        )
+    return _save(subjects, shown, logarithmic, detail, AXIS_TITLES[axis], target)
 
 
 def plot_curves(curves: Curves, path: str | os.PathLike[str], *, log: Sequence[str] = ()) -> Path:

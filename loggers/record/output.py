@@ -14,18 +14,20 @@ from loggers.errors import HooklineError
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[BinaryIO]:
-    draft = target.parent / f".{secrets.token_hex(6)}.part"
+    real = Path(os.path.realpath(target))  # a link stays a link
+    draft = real.parent / f".{secrets.token_hex(6)}.part"
     try:
         if target.exists() and not target.is_file():  # a pipe or a device cannot be replaced
             with target.open("wb") as file:
                 yield file
             return
-        target.parent.mkdir(parents=True, exist_ok=True)
+        real.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             yield file
-        os.replace(draft, target)
+        os.replace(draft, real)
     except OSError as error:
-        raise HooklineError(f"cannot write {target}: {error.strerror or error}") from error
+        reason = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise HooklineError(f"cannot write {target}: {reason or error}") from error
     finally:
         if os.path.lexists(draft):
             draft.unlink()

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from hookline.cli import app
 from loggers.errors import HooklineError
 from loggers.record import read_run
+from tests.support.stores import StoreRun
 from tests.support.written_runs import row, training, write_run
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "old-logs"
@@ -48,6 +49,33 @@ def test_a_name_is_no_formula_in_csv(name):
     write_run("work", "a", [row(1, mode="=mode", loss=-1)], name=name)
     [line] = pd.read_csv(io.StringIO(hookline("export", "work")), dtype={"name": str}).to_dict("records")
     assert (line["name"], line["tag"], line["value"]) == ("'" + name, "'=mode/loss", -1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent"], "absent does not exist"),
+        ([SAMPLES / "by_epoch.log.json"], "is a file, .* `hookline import`"),
+        (["store"], "`hookline ui` opens a store"),
+        (["memory://a/b"], "^memory://a/b is no work dir"),
+        (["work", "-o", "new/"], "such as new/runs.csv"),
+        (["work", "-o", "store/hookline-store.json/x.csv"], "hookline-store.json is not a folder"),
+    ],
+)
+def test_the_wrong_kind_of_path_is_explained(arguments, message):
+    write_run("work", "a", [row(1, loss=1)])
+    StoreRun("store")
+    with pytest.raises(HooklineError, match=message):
+        hookline("export", *arguments)
+
+
+def test_an_export_goes_through_a_link():
+    write_run("work", "a", [row(1, loss=1)])
+    Path("real.csv").write_text("old")
+    Path("link.csv").symlink_to("real.csv")
+    hookline("export", "work", "-o", "link.csv")
+    assert Path("link.csv").is_symlink()
+    assert Path("real.csv").read_text() == hookline("export", "work")
 
 
 def test_old_logs_are_imported_once_and_plotted():

@@ -58,6 +58,7 @@ def test_param_groups_get_a_key_and_tiny_rates_a_readable_axis():
         ({"out": "p.pdf"}, r"\.png, \.svg or \.html"),
         ({"axis": "epochs"}, "Did you mean 'epoch'"),
         ({"tags": ["train/los"]}, "Did you mean 'train/loss'"),
+        ({"log": ["train/grad_norm"]}, "is not drawn. Name it with --tag"),
         ({"smoothing": -1}, "percentage"),
     ],
 )
