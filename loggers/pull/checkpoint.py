@@ -30,7 +30,7 @@ from loggers.store.download import (
     parse_which,
 )
 from loggers.store.references import is_reference, parse_reference
-from loggers.store.store import Store, StoreNotFoundError
+from loggers.store.store import Store, StoreNotFoundError, is_store, store_url
 
 StrPath = str | os.PathLike[str]
 _SOURCES = ("store", "mlflow", "wandb")
@@ -66,7 +66,7 @@ def pull_checkpoint(
         trust: contact the hosts that a run folder from someone else names.
     """
     run = os.fspath(run)
-    is_local = not is_reference(run) and os.path.isdir(run) and bool(find_runs(run))
+    local = find_runs(run) if not is_reference(run) and os.path.isdir(run) else []
     if is_reference(run):
         run, named_which, named_store = parse_reference(run)
         if None not in (which, named_which):
@@ -76,8 +76,11 @@ def pull_checkpoint(
         which, store = which if named_which is None else named_which, named_store or store
     wanted = parse_which("last" if which is None else which)
     try:
-        if is_local:
-            source, remote = _find_for_folder(newest_run(run), wanted, source, store, trust)
+        if local:
+            folder = newest_run(run)
+            if len({each.work_dir for each in local}) > 1:  # wrong weights look just like right ones
+                notices.warn(f"{run} holds several work dirs. Taking the newest run, {folder.path}")
+            source, remote = _find_for_folder(folder, wanted, source, store, trust)
         else:
             source, remote = "store", _find_without_folder(run, wanted, source, store)
         path = _destination(os.fspath(out), remote)
@@ -120,7 +123,7 @@ def _find_for_folder(
         raise ArgumentError(f"cannot pull from {source!r}. {suggest(source or '', _SOURCES)}")
     if url is not None and source not in (None, "store"):
         raise ArgumentError(f"a store is named, but the source is {source!r}; drop one of the two")
-    if url is not None or (not names and source in (None, "store")):
+    if url is not None or (not names and source in (None, "store") and is_store(store_url())):
         return "store", _in_store(Store(url), run_id, which)
     misses = []
     for name in names:
@@ -130,7 +133,8 @@ def _find_for_folder(
             misses.append(str(error))
     raise CheckpointNotFoundError(
         "\n".join(misses)
-        or f"the run was never sent to {source}. Send it with: hookline sync {folder.path} --to {source}"
+        or f"the run was never sent to {source or 'a store, MLflow or W&B'}. "
+        f"Send it with: hookline sync {folder.path} --to {source or 'store'}"
     )
 
 

@@ -9,6 +9,7 @@ from loggers import Run, StoreBackend, pull_checkpoint
 from loggers.errors import ArgumentError, FormatError, HooklineError, RunNotFoundError
 from loggers.store import Store, download, fetch_reference, is_reference, layout
 from tests.support.stores import StoreRun, blob_file, flip_a_byte, read_content, write_content
+from tests.support.written_runs import write_run
 
 FOLDER = {"config.json": b"{}", "shards/one": b"weights", "shards/empty": b""}
 
@@ -152,3 +153,18 @@ def test_a_terminal_shows_progress(run, monkeypatch, capsys):
 def test_errors_say_what_to_do(run, arguments, error, message):
     with pytest.raises(error, match=message):
         pull_checkpoint(**arguments)
+
+
+def test_a_folder_of_work_dirs_says_which_run_it_gave(run, caplog):
+    write_run("sweep/b", "run-b", [], started=1)
+    write_run("sweep/a", "run-a", [], started=2)
+    pull_checkpoint("sweep/a")
+    assert caplog.text == ""
+    assert pull_checkpoint("sweep").path.read_bytes() == b"three"
+    assert "sweep/a/runs/run-a" in caplog.text
+
+
+def test_a_run_that_went_nowhere_is_told_how_to_get_there():
+    write_run("work", "a", [])
+    with pytest.raises(HooklineError, match=r"never sent to a store, MLflow or W&B.*--to store"):
+        pull_checkpoint("work")
