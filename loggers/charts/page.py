@@ -13,13 +13,14 @@ from loggers.charts.curves import Line
 from loggers.charts.figure import Figure, Plot, Stroke
 
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+_MUTED = "#667085"
 _GRID = {"gridcolor": "#e7eaf0", "zeroline": False}
 _CURSOR = {
     "showspikes": True,
     "spikemode": "across",
     "spikethickness": 1,
     "spikedash": "solid",
-    "spikecolor": "#667085",
+    "spikecolor": _MUTED,
 }
 _CONFIG = {
     "responsive": True,
@@ -44,7 +45,8 @@ def render(figure: Figure) -> bytes:
         "annotations": [],
         "shapes": [],
     }
-    traces = [_key(label, colour) for label, colour in figure.colours.items()]
+    traces = [_key(label, {"color": colour}) for label, colour in figure.colours.items()]
+    styles: dict[str, Spec] = {}  # of groups and marks, which the legend explains below the runs
     for row, plot in enumerate(figure.plots):
         suffix = str(row + 1) if row else ""
         top = 1 - (row + _TITLE_SHARE) / count
@@ -62,9 +64,13 @@ def render(figure: Figure) -> bytes:
             {"text": title, "showarrow": False, "xref": "paper", "yref": "paper"}
             | {"x": 0, "y": top, "xanchor": "left", "yanchor": "bottom"}
         )
+        styles |= {group: {"dash": _DASHES[dash % len(_DASHES)]} for group, dash in plot.dashes.items()}
         for stroke in plot.strokes:
             traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(stroke)]
-            layout["shapes"] += _marks(stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1)
+            for name, shape in _marks(stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1):
+                layout["shapes"].append(shape)
+                styles[name] = shape["line"]
+    traces += [_key(name, line | {"color": _MUTED}) | {"legendgroup": ""} for name, line in styles.items()]
     page: str = plotly.io.to_html(
         {"data": traces, "layout": layout},
         config=_CONFIG,
@@ -88,7 +94,7 @@ def _text(text: str) -> str:
     return html.escape(text, quote=False)
 
 
-def _key(label: str, colour: str) -> Spec:
+def _key(label: str, line: Spec) -> Spec:
     name = _text(label)
     return {
         "x": [None],
@@ -96,7 +102,7 @@ def _key(label: str, colour: str) -> Spec:
         "mode": "lines",
         "name": name,
         "legendgroup": name,
-        "line": {"color": colour},
+        "line": line,
     }
 
 
@@ -122,18 +128,16 @@ def _traces(stroke: Stroke) -> Iterator[Spec]:
         yield trace(curve.planned, "(planned)", opacity=0.35)
 
 
-def _marks(stroke: Stroke, yref: str, first: bool, last: bool) -> Iterator[Spec]:
+def _marks(stroke: Stroke, yref: str, first: bool, last: bool) -> Iterator[tuple[str, Spec]]:
+    """One shape for each kind: a diverged run has a thousand NaNs, and plotly is slow with many shapes."""
     kinds = (
         (stroke.marks.warmup if first else [], 0, 1, "dot", "end of warm-up"),
-        (stroke.marks.resumes, 0, 1, "dash", "resume" if first else ""),
-        (stroke.marks.checkpoints if last else [], 0, 0.05, "solid", ""),
-        (stroke.curve.not_finite, 0.92, 1, "solid", "NaN"),
+        (stroke.marks.resumes, 0, 1, "dash", "resume"),
+        (stroke.marks.checkpoints if last else [], 0, 0.05, "solid", "checkpoint (bottom edge)"),
+        (stroke.curve.not_finite, 0.92, 1, "solid", "NaN or Inf (top edge)"),
     )
     for positions, bottom, top, dash, name in kinds:
-        for number, x in enumerate(positions):
-            label = {"text": "" if number else name, "textposition": "end", "textangle": 0, "xanchor": "left"}
-            yield {
-                "type": "line",
-                "line": {"color": stroke.colour, "dash": dash, "width": 1},
-                "label": label | {"yanchor": "top", "font": {"size": 10, "color": "#667085"}},
-            } | {"x0": x, "x1": x, "y0": bottom, "y1": top, "xref": "x", "yref": yref}
+        if positions:
+            path = "".join(f"M{x},{bottom}L{x},{top}" for x in positions)
+            line = {"color": stroke.colour, "dash": dash, "width": 1}
+            yield name, {"type": "path", "path": path, "line": line, "xref": "x", "yref": yref}

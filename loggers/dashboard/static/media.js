@@ -1,13 +1,13 @@
-// The Media tab: images and text at one step, a run beside a run.
+// The Media tab: images, text and histograms at one step, a run beside a run.
 
 import { address, get } from "./api.js";
-import { arrange, byId, el, emptyState, runName, showIfChanged } from "./dom.js";
+import { arrange, byId, el, emptyState, runName, showIfChanged, svg } from "./dom.js";
 import * as format from "./format.js";
 import { state, update } from "./state.js";
 
 const slider = byId("media-step");
 const nothing = emptyState(
-  "No images or text",
+  "No images, text or histograms",
   "The chosen runs logged none.",
   'run.log_image("sample", image, step=step)\nrun.log_text("answer", text, step=step)',
 );
@@ -40,10 +40,31 @@ function text(item) {
   return node;
 }
 
+function histogram(item, tag, colour) {
+  const node = el("div", { class: "histogram" });
+  const draw = ({ edges, counts }) => {
+    const highest = counts.reduce((a, b) => Math.max(a, b), 1);
+    const bars = counts.map((count, bin) => {
+      const range = `${format.number(edges[bin])} to ${format.number(edges[bin + 1])}`;
+      const height = count && Math.max(count / highest, 0.01); // an outlier stays visible
+      const box = { x: bin, y: 1 - height, width: 0.9, height };
+      return svg("rect", box, svg("title", {}, `${range}: ${format.count(count)}`));
+    });
+    const frame = { viewBox: `0 0 ${counts.length} 1`, preserveAspectRatio: "none", fill: colour };
+    const ends = [edges[0], edges.at(-1)].map((edge) => el("span", {}, format.number(edge)));
+    node.append(
+      svg("svg", { ...frame, role: "img", "aria-label": `Histogram of ${tag}` }, bars),
+      el("div", { class: "muted number" }, ends),
+    );
+  };
+  get("item", item).then(draw, (error) => node.append(el("span", { class: "bad" }, error.message)));
+  return node;
+}
+
 function card({ run, tag, kind, step, seq }) {
   const logged = seq !== undefined;
   const when = el("span", { class: "muted number" }, logged ? `step ${format.count(step)}` : "none yet");
-  const content = logged && (kind === "image" ? image : text)({ run: run.id, seq }, tag);
+  const content = logged && { image, text, histogram }[kind]({ run: run.id, seq }, tag, run.colour);
   return el("figure", { class: "card" }, el("figcaption", {}, runName(run), when), content);
 }
 

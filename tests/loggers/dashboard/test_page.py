@@ -260,6 +260,38 @@ def test_users_text_stays_text_and_media_and_snapshots_can_be_had(page, visit):
     assert page.locator(".js-plotly-plot").evaluate("plot => plot.layout.yaxis.range[1]") < 0.2
 
 
+def test_a_crowded_config_table_breaks_no_number_in_two(page, visit):
+    for number in range(1, 7):
+        name = f"a-run-with-a-long-name-{number}" if number > 1 else "a"
+        write_run("work", f"r{number}", training(last=1, config={"lr": number / 7}), name=name)
+    visit("?tab=config")
+    expect(page.locator("#config pre")).to_have_count(6)
+    assert (
+        len(set(page.locator("#config pre").evaluate_all("all => all.map((one) => one.offsetHeight)"))) == 1
+    )
+
+
+def test_histograms_are_drawn(page, visit):
+    with Run("work", []) as run:
+        run.log_histogram("weights", np.array([0, 0, 0, 3e-7]), 1, bins=3)
+    visit("?tab=media")
+    expect(page.locator(".histogram title")).to_have_text(
+        ["0 to 1e-7: 3", "1e-7 to 2e-7: 0", "2e-7 to 3e-7: 1"]
+    )
+    expect(page.locator(".histogram rect").first).to_be_visible()
+
+
+def test_a_saved_page_explains_its_dashes_and_marks_once(page):
+    groups = {"learning_rate/head": 0.1, "learning_rate/body": 0.01}
+    for name in "ab":
+        diverged = [row(step, schedule=groups, loss=math.nan) for step in range(201, 1000)]
+        write_run("work", name, [*training(), *diverged])
+    page.goto(plot_runs("work", "plot.html").absolute().as_uri())
+    keys = ["a", "b", "body", "head", "end of warm-up", "NaN or Inf (top edge)"]
+    expect(page.locator(".legendtext")).to_have_text(keys)
+    assert page.locator(".js-plotly-plot").evaluate("plot => plot.layout.shapes.length") < 20
+
+
 def test_themes_and_what_the_page_says_when_things_go_wrong(page):
     write_run("work", "a", training())
     with dashboard("work") as url:
