@@ -1,5 +1,6 @@
 """`hookline schedule`"""
 
+import codecs
 import csv
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +29,7 @@ def schedule(
     csv_file: Annotated[Path | None, typer.Option("--csv", help="Write every iteration's values.")] = None,
 ) -> None:
     """Show the LR and momentum that a config will train with. Several configs are overlaid."""
-    from hookline.terminal import print_table, printable
+    from hookline.terminal import printable
     from loggers.errors import ArgumentError
     from runner import preview_config
 
@@ -39,8 +40,8 @@ def schedule(
         if max(preview.total_steps for preview in previews.values()) > _MAX_CSV_STEPS:
             raise ArgumentError(f"--csv writes at most {_MAX_CSV_STEPS:,} iterations a config. Use --plot.")
 
-    headers = ["config", "value", "start", "peak", "at iteration", "lowest", "end", "warm-up", "length"]
-    print_table(headers, (row for label, preview in previews.items() for row in _summary(label, preview)))
+    for label, preview in previews.items():
+        _print_summary(label, preview)
     for label, preview in previews.items():
         for warning in preview.warnings:
             typer.echo(printable(f"warning: {label}: {warning}"), err=True)
@@ -63,25 +64,28 @@ def _span(steps: int, steps_per_epoch: int | None) -> str:
     return f"{steps} iters" + (f" ({steps / steps_per_epoch:.4g} epochs)" if steps_per_epoch else "")
 
 
-def _summary(label: str, preview: "SchedulePreview") -> list[list[str]]:
+def _print_summary(label: str, preview: "SchedulePreview") -> None:
+    """The long texts stand above the table, so that no number is folded in a terminal of 80 columns."""
+    from hookline.terminal import print_table, printable
+
     warmup = _span(preview.warmup_steps, preview.steps_per_epoch) if preview.warmup_steps else "none"
-    spans = [warmup, _span(preview.total_steps, preview.steps_per_epoch)]
+    typer.echo(
+        printable(f"{label}: {_span(preview.total_steps, preview.steps_per_epoch)}; warm-up: {warmup}")
+    )
     rows = []
     for tag, values in preview.values.items():
         start, peak, lowest, end = (
             f"{value:.4g}" for value in (values[0], max(values), min(values), values[-1])
         )
-        rows.append(
-            [label, tag, start, peak, str(preview.steps[values.index(max(values))]), lowest, end, *spans]
-        )
-        label, spans = "", ["", ""]
-    return rows
+        rows.append([tag, start, peak, str(preview.steps[values.index(max(values))]), lowest, end])
+    print_table(["value", "start", "peak", "at iter", "lowest", "end"], rows)
 
 
 def _write_csv(previews: Mapping[str, "SchedulePreview"], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
+    from loggers.record.output import replacing
+
+    with replacing(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "replace"), lineterminator="\n")
         writer.writerow(["config", "tag", "step", "epoch", "value"])
         for label, preview in previews.items():
             # As a path it means the same, and a spreadsheet cannot take it for a formula.

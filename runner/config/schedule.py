@@ -62,7 +62,10 @@ def preview_config(
             [*sorted(named, key=_SECTIONS.__contains__), "lr_config"], str(error)
         ) from error
     if is_assumed:
-        note = f"An epoch is taken to be {ASSUMED_ITERS_PER_EPOCH} iterations. Give iters_per_epoch for the true shape."
+        note = (
+            f"An epoch is taken to be {ASSUMED_ITERS_PER_EPOCH} iterations. "
+            "For the true shape, give --iters-per-epoch, or iters_per_epoch in the config."
+        )
         return replace(preview, warnings=[note, *preview.warnings])
     return preview
 

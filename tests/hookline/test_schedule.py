@@ -75,11 +75,21 @@ def test_every_format_gives_the_same_schedule_however_it_was_saved(name, encodin
 def test_the_summary():
     result = run(write("a.py", CONFIGS["a.py"]), "--iters-per-epoch", "20")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
-    assert (
-        "a.py learning_rate 2e-05 0.02 51 2e-05 0.0002 50 iters (2.5 epochs) 240 iters (12 epochs)" in lines
-    )
+    assert lines[0] == "a.py: 240 iters (12 epochs); warm-up: 50 iters (2.5 epochs)"
+    assert "learning_rate 2e-05 0.02 51 2e-05 0.0002" in lines
     assert "momentum 0.9 0.9 1 0.9 0.9" in lines
     assert result.stderr == ""
+
+
+def test_the_summary_folds_nothing_in_80_columns():
+    config = "{optimizer: {lr: 1.234e-5}, lr_config: {policy: poly}, total_epochs: 300}"
+    result = run(write("configs/resnet50_8xb32_in1k.yaml", config), "--iters-per-epoch", "5005")
+    assert max(len(line.rstrip()) for line in result.stdout.splitlines()[1:]) <= 78
+
+
+def test_a_folder_is_no_csv():
+    with pytest.raises(HooklineError, match="cannot write configs: Is a directory"):
+        run(write("configs/a.py", CONFIGS["a.py"]), "--csv", "configs")
 
 
 def test_warnings():
