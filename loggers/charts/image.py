@@ -12,6 +12,8 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from loggers import notices
+from loggers.charts.curves import Line
 from loggers.charts.figure import Figure, Plot, Stroke, format_number
 
 _INK, _MUTED, _GRID = "#1c2330", "#667085", "#e7eaf0"
@@ -20,6 +22,7 @@ _WARMUP: dict[str, Any] = {"linestyle": (0, (1, 2)), "linewidth": 1}
 _RESUME: dict[str, Any] = {"linestyle": (0, (6, 3)), "linewidth": 1}
 _CHECKPOINT: dict[str, Any] = {"linestyle": "", "marker": "^", "markersize": 4}
 _NOT_FINITE: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 5}
+_LARGEST = 1e200  # matplotlib's axes overflow on the perplexity of a run that has diverged
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a run named `$a$` is text
     "text.usetex": False,
@@ -96,12 +99,20 @@ def _draw_plot(axes: Axes, plot: Plot, first: bool, last: bool) -> None:
 def _draw_curve(axes: Axes, stroke: Stroke) -> None:
     curve = stroke.curve
     style: dict[str, Any] = {"color": stroke.colour, "linestyle": _DASHES[stroke.dash % len(_DASHES)]}
+    if any(_LARGEST < abs(y) < math.inf for y in curve.line.y):
+        notices.warn(f"{stroke.label!r} has values beyond {_LARGEST:g}, which are drawn at that height")
     if curve.smooth:
-        axes.plot(curve.line.x, curve.line.y, **style, linewidth=0.7, alpha=0.2)
+        axes.plot(*_drawable(curve.line), **style, linewidth=0.7, alpha=0.2)
     main = curve.smooth or curve.line
-    axes.plot(main.x, main.y, **style, linewidth=1.5, marker="o" if curve.count <= 40 else "", markersize=2.5)
+    axes.plot(
+        *_drawable(main), **style, linewidth=1.5, marker="o" if curve.count <= 40 else "", markersize=2.5
+    )
     if curve.planned:
         axes.plot(curve.planned.x, curve.planned.y, **style, linewidth=1.5, alpha=0.35)
+
+
+def _drawable(line: Line) -> tuple[list[float], list[float]]:
+    return line.x, [math.copysign(_LARGEST, y) if _LARGEST < abs(y) < math.inf else y for y in line.y]
 
 
 def _mark_keys(figure: Figure) -> dict[str, dict[str, Any]]:

@@ -47,6 +47,13 @@ def test_a_png_has_a_colour_for_each_label():
     assert colours & set(PALETTE) == set(PALETTE[:2])
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("log", [[], ["val/ppl"]])
+def test_a_value_near_the_largest_float_is_drawn(log, caplog):
+    assert "val/ppl" in texts(plot_curves({"a": {"val/ppl": ([1, 2], [20, 1.7e308])}}, "p.svg", log=log))
+    assert "beyond 1e+200" in caplog.text
+
+
 def test_param_groups_get_a_key_and_tiny_rates_a_readable_axis():
     curves = {"learning_rate/head": ([1, 2], [2e-7, 0]), "learning_rate/body": ([1, 2], [1e-7, 0])}
     assert {"head", "body", "2e-7"} <= texts(plot_curves({"a": curves}, "p.svg"))
