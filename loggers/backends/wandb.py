@@ -7,6 +7,7 @@ validation row is. Offline, an unfinished run folder is discarded and written ag
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import ssl
@@ -42,6 +43,7 @@ EXIT_CODE = {"finished": 0, "failed": 1, "interrupted": 255, "killed": 137}
 SUMMARIES = ("min", "max", "mean", "first", "last", "none", "copy")
 _PROBE_SECONDS = 5.0
 _UPLOAD_TRIES = 3
+_MAX_IMAGE_NAME_BYTES = 200
 # The SDK would describe the courier's console, command line and resources as if they were the trainer's.
 _SETTINGS = {
     "console": "off",
@@ -69,6 +71,20 @@ def log_checkpoint(wandb: Any, run: Any, checkpoint: Checkpoint) -> Any:
     )
     _add(artifact, Path(checkpoint.file))
     return run.log_artifact(artifact, aliases=[*checkpoint.tags, f"step-{checkpoint.step}"])
+
+
+def without_references(value: Any) -> Any:
+    """Quotes references to artifacts in a config. The SDK would look them up, with our key, at any host they name."""
+    if isinstance(value, dict) and value.get("_type") != "artifactVersion":
+        return {key: without_references(item) for key, item in value.items()}
+    is_reference = isinstance(value, dict) or (
+        isinstance(value, str) and value.startswith("wandb-artifact://")
+    )
+    return json.dumps(value) if is_reference else value
+
+
+def _can_name_a_file(tag: str) -> bool:
+    return "\0" not in tag and len(tag.encode()) <= _MAX_IMAGE_NAME_BYTES
 
 
 def _add(artifact: Any, path: Path) -> None:
@@ -106,6 +122,10 @@ class WandbBackend(Backend, kw_only=True):
         entity = arguments.pop("entity", None) or self.entity or os.environ.get("WANDB_ENTITY")
         return replace(self, project=project, entity=entity, init_kwargs=arguments)
 
+    def prepare(self) -> None:
+        # Left by the trainer's own use of the SDK, it leads to a helper process that dies with the trainer.
+        os.environ.pop("WANDB_SERVICE", None)
+
     def open(self, context: Context) -> None:
         import wandb
 
@@ -131,6 +151,8 @@ class WandbBackend(Backend, kw_only=True):
             run.define_metric(tag, step_metric="iteration", summary=summary)
 
     def write(self, events: Sequence[Event]) -> None:
+        if any(isinstance(event, Image) and not _can_name_a_file(event.tag) for event in events):
+            raise RejectedError("W&B cannot name a file after it; give it a shorter, plainer name")
         self._probe()
         for event in events:
             if isinstance(event, Checkpoint | Artifact):
@@ -215,7 +237,7 @@ class WandbBackend(Backend, kw_only=True):
                 self._run.summary[f"hookline/gap_{event.seq}"] = event.describe()
                 return None
             case Config():
-                self._run.config.update(event.values, allow_val_change=True)
+                self._run.config.update(without_references(event.values), allow_val_change=True)
                 return None
             case _:
                 return None

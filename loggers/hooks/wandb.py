@@ -11,7 +11,13 @@ from typing import Any, Literal
 
 from loggers import notices
 from loggers.backends.base import CheckpointPolicy
-from loggers.backends.wandb import EXIT_CODE, WandbBackend, init_or_go_offline, log_checkpoint
+from loggers.backends.wandb import (
+    EXIT_CODE,
+    WandbBackend,
+    init_or_go_offline,
+    log_checkpoint,
+    without_references,
+)
 from loggers.digest import digest_path, size_of
 from loggers.events import Checkpoint, Status
 from loggers.hooks.outlet import runner_config
@@ -85,7 +91,7 @@ class WandbLoggerHook(TrackerHook):
         self._run = init_or_go_offline(self.wandb, arguments, lambda text: notices.warn(f"wandb: {text}"))
         self._owns_run = self._run is not users_run
         memory["id"] = str(self._run.id)
-        self._run.config.update(runner_config(runner), allow_val_change=True)
+        self._run.config.update(without_references(runner_config(runner)), allow_val_change=True)
         for tag, summary in (self.define_metric_cfg or {}).items():
             self._run.define_metric(tag, summary=summary)
 

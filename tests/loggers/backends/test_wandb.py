@@ -6,6 +6,7 @@ import pytest
 
 from loggers import ArgumentError, Run, WandbBackend, read_run
 from tests.support.loopback import wait_until
+from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import points_of_wandb_rows, wandb_points
 from tests.support.trainer import Trainer, kill
 from tests.support.wandb_files import wandb_artifacts, wandb_config, wandb_records, wandb_rows
@@ -65,3 +66,24 @@ def test_online_an_outage_and_a_killed_courier_lose_and_double_nothing(tmp_path)
 def test_a_summary_that_wandb_would_refuse_is_named():
     with pytest.raises(ArgumentError, match=r"'val/acc'.*not 'best'"):
         WandbBackend(define_metric_cfg={"val/acc": "best"})
+
+
+def test_what_the_sdk_would_look_up_or_choke_on_blocks_nothing(caplog):
+    with FaultyProxy(None, fault=404) as elsewhere:
+        reference = f"wandb-artifact://{elsewhere.url}/team/project/data:v0"
+        config = {"data": reference, "init": {"from": reference}, "v": {"_type": "artifactVersion"}, "lr": 1}
+        with Run("w", ["wandb"], config=config) as run:
+            run.log({"loss": 1.0}, 1)
+            run.log_image("a long caption " * 20, np.zeros((2, 2)))
+            run.log({"loss": 2.0}, 2)
+    assert wandb_points("w") == {"train/loss": [(1, 1), (2, 2)]}
+    held = wandb_config("w")
+    assert (held["data"], held["lr"], elsewhere.faults_served) == (f'"{reference}"', 1, 0)
+    assert "skipped image 'a long caption" in caplog.text
+
+
+def test_the_courier_does_not_depend_on_the_trainers_own_helper_process(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_SERVICE", f"3-1-unix-{tmp_path}/gone")  # as `wandb.setup()` leaves it
+    with Run("w", ["wandb"], timeout=10) as run:
+        run.log({"loss": 1.0}, 1)
+    assert wandb_points("w") == {"train/loss": [(1, 1)]}
