@@ -9,10 +9,14 @@ from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
-from loggers.errors import ArgumentError
+from loggers.errors import ArgumentError, HooklineError
 from loggers.events import Checkpoint, Event, Status
 
 CheckpointPolicy = Literal["last", "best", "all"] | None
+
+
+class UploadError(HooklineError):
+    """Raised for a checkpoint that cannot go up now, while all else can. It comes again after later events."""
 
 
 def upload_seconds(size: int) -> float:

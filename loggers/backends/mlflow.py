@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,8 +14,15 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from loggers.backends.base import Backend, CheckpointPolicy, Context, upload_seconds
-from loggers.backends.mlflow_names import MAX_PARAM, MAX_TAG, announced_name, legal_name, legal_texts
+from loggers.backends.base import Backend, CheckpointPolicy, Context, UploadError, upload_seconds
+from loggers.backends.mlflow_names import (
+    MAX_PARAM,
+    MAX_TAG,
+    announced_name,
+    legal_file_name,
+    legal_name,
+    legal_texts,
+)
 from loggers.digest import size_of
 from loggers.errors import BlockedError, RejectedError
 from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Image, Resume, Scalars, Status, Text
@@ -207,11 +215,14 @@ class MlflowBackend(Backend, kw_only=True):
             yield
         except Exception as error:
             self._client.get_run(self._id)
+            reason = f"the artifact store does not work ({describe(error)})"
+            if _cannot_pass(error):
+                raise RejectedError(reason) from error
+            if not can_give_up:
+                raise UploadError(reason) from error
             self._uploads_fail_since = self._uploads_fail_since or time.monotonic()
-            has_lasted = time.monotonic() - self._uploads_fail_since > _ARTIFACT_PATIENCE_SECONDS
-            is_permanent = isinstance(error, PermissionError | NotADirectoryError | ImportError)
-            if is_permanent or type(error).__name__ == "NoCredentialsError" or (can_give_up and has_lasted):
-                raise RejectedError(f"the artifact store does not work ({describe(error)})") from error
+            if time.monotonic() - self._uploads_fail_since > _ARTIFACT_PATIENCE_SECONDS:
+                raise RejectedError(reason) from error
             raise
         self._uploads_fail_since = 0.0
 
@@ -224,9 +235,8 @@ class MlflowBackend(Backend, kw_only=True):
             case Artifact():
                 self._upload(Path(event.file), None if event.kind == "model" else f"files/{event.step}")
             case Checkpoint():
-                file = Path(event.file)
-                self._upload(file, f"checkpoints/{event.step}")
-                self._set_tags(checkpoint_tags(file.name, event.step, event.sha256, event.size, event.tags))
+                name = self._upload(Path(event.file), f"checkpoints/{event.step}")
+                self._set_tags(checkpoint_tags(name, event.step, event.sha256, event.size, event.tags))
 
     def _write_config(self, values: dict[str, Any]) -> None:
         self._set_params(values)
@@ -241,7 +251,13 @@ class MlflowBackend(Backend, kw_only=True):
             self._client.log_dict(self._id, self._state["config"], "config.json")
             self._state["config_is_owed"] = False
 
-    def _upload(self, path: Path, folder: str | None) -> None:
+    def _upload(self, path: Path, folder: str | None) -> str:
+        """Returns the name that it has in MLflow."""
+        if (name := legal_file_name(path.name)) != path.name:
+            self._context.notify(f"MLflow cannot keep the file name {path.name!r}, so it is {name!r} there")
+            with tempfile.TemporaryDirectory() as scratch:
+                (renamed := Path(scratch, name)).symlink_to(path)
+                return self._upload(renamed, folder)
         # The server answers only once the file is in its own store. The client has no argument for this.
         os.environ[_TIMEOUT] = str(self._timeout + round(upload_seconds(size_of(path))))
         try:
@@ -253,6 +269,7 @@ class MlflowBackend(Backend, kw_only=True):
                 self._client.log_artifact(self._id, str(path), folder)
         finally:
             os.environ[_TIMEOUT] = str(self._timeout)
+        return name
 
     def _set_tags(self, values: Mapping[str, Any]) -> None:
         from mlflow.entities import RunTag
@@ -275,6 +292,20 @@ class MlflowBackend(Backend, kw_only=True):
             self._set_tags({f"hookline.changed.{name}": text for name, text in changed.items()})
 
 
+def _http_status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _cannot_pass(error: Exception) -> bool:
+    """For an upload's error."""
+    return (
+        isinstance(error, PermissionError | NotADirectoryError | ImportError)
+        or type(error).__name__ == "NoCredentialsError"
+        or _http_status(error) in (400, 403, 413)
+        or getattr(error, "error_code", None) == "INVALID_PARAMETER_VALUE"
+    )
+
+
 @contextlib.contextmanager
 def _translated(when_invalid: type[Exception]) -> Iterator[None]:
     """Tell MLflow's permanent errors from those that may pass."""
@@ -282,8 +313,7 @@ def _translated(when_invalid: type[Exception]) -> Iterator[None]:
         yield
     except Exception as error:
         code = getattr(error, "error_code", None)
-        http_status = getattr(getattr(error, "response", None), "status_code", None)
-        if code == "INVALID_PARAMETER_VALUE" or http_status == 413 or "error code 413 " in str(error):
+        if code == "INVALID_PARAMETER_VALUE" or _http_status(error) == 413 or "error code 413 " in str(error):
             raise when_invalid(str(error)) from error
         if code in (
             "RESOURCE_DOES_NOT_EXIST",

@@ -14,6 +14,7 @@ from loggers.plain import flatten
 MAX_PARAM, MAX_TAG = 6000, 8000
 _MAX_NAME = 250
 _REFUSED = re.compile(r"[^\w.\-: /]")
+_URL_SYNTAX = re.compile(r"[#?]|%(?=[0-9a-fA-F]{2})")
 _CUT = "… [cut]"
 
 
@@ -24,8 +25,18 @@ def legal_name(name: str) -> str:
     legal = "/".join("_" + part if part in ("", ".") or part.startswith("..") else part for part in parts)
     if legal == name and len(name) <= _MAX_NAME:
         return name
-    suffix = "-" + hashlib.sha256(name.encode()).hexdigest()[:6]
+    suffix = "-" + _digest(name)
     return legal[: _MAX_NAME - len(suffix)] + suffix
+
+
+def legal_file_name(name: str) -> str:
+    """MLflow puts a file's name into a URL as it is, which cuts it at `#` or `?` and decodes `%20`."""
+    legal = _URL_SYNTAX.sub("_", name)
+    return name if legal == name else f"{_digest(name)}-{legal}"
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:6]
 
 
 def announced_name(name: str, notify: Callable[[str], None]) -> str:

@@ -20,4 +20,5 @@ def backlog(folder: RunFolder) -> dict[str, int]:
         last = last_event(journal)
         reached = cursor.handed_seq if is_held(cursor_path(folder, name, "lock")) else cursor.journal_seq
         counts[name] = max((last.seq if last else 0) - reached, 0 if is_live(folder, through) else 1)
+        counts[name] += len(cursor.postponed)
     return counts

@@ -37,6 +37,8 @@ class Cursor(msgspec.Struct, kw_only=True):
     axis: StepAxis = msgspec.field(default_factory=StepAxis)
     waiting: dict[str, Checkpoint] = {}
     """The checkpoint that goes up when the run ends, by tag."""
+    postponed: list[Checkpoint] = []
+    """Checkpoints whose upload failed while all else could go on, oldest first."""
     superseded: dict[int, float] = {}
     """By attempt, the last step that survived when this destination joined the run."""
     state: dict[str, Any] = {}
@@ -44,6 +46,8 @@ class Cursor(msgspec.Struct, kw_only=True):
     skipped_count: int = 0
     added: Destination | None = None
     """The settings of a destination that `hookline sync --to` added."""
+    changed: dict[int, Destination] = {}
+    """By attempt, what `hookline sync --set` put in place of the journal's settings."""
 
     def skip(self, what: str) -> None:
         self.skipped_count += 1

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from loggers.backends.base import Backend
+from loggers.backends.base import Backend, UploadError
 from loggers.courier.channel import Channel, batches, make_context
 from loggers.courier.cursor import Cursor, read_cursor, save_cursor
 from loggers.courier.router import Router
 from loggers.errors import BlockedError
-from loggers.events import End, Event, Resume, Status
+from loggers.events import Checkpoint, End, Event, Resume, Status
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import is_live, read_chunk, read_starts, surviving_steps
 
 _CHUNK_BYTES = 256 << 10
+_UPLOAD_RETRY_SECONDS = 10.0
 
 
 class Delivery:
@@ -29,6 +31,7 @@ class Delivery:
         self._backend = backend
         self._through = through
         self._notify = notify
+        self._retry_at = 0.0
         self._saved = read_cursor(folder, name)
         if self._saved.attempt == 0:
             self._saved.attempt = folder.attempts()[0]
@@ -51,6 +54,10 @@ class Delivery:
         """All that a live attempt had written at the last read is delivered."""
         return self._has_read_all and not (self.outbox or self._unsaved or self.cursor.ending)
 
+    @property
+    def _is_at_end(self) -> bool:
+        return self.cursor.ending is not None and self.cursor.attempt >= self._through
+
     def advance(self) -> bool:
         """Do the next piece of work. False if there is none until the journal grows."""
         cursor = self.cursor
@@ -58,6 +65,10 @@ class Delivery:
             self._send_next()
         elif self._unsaved:
             self._save()
+        elif (
+            cursor.postponed and not cursor.closed and (self._is_at_end or time.monotonic() >= self._retry_at)
+        ):
+            self._queue(cursor.postponed[:1])
         elif cursor.ending and not cursor.closed:
             self._close(cursor.ending)
         else:
@@ -104,19 +115,42 @@ class Delivery:
         self.cursor.ending = status
         return self._router.finish(is_final=self.cursor.attempt >= self._through)
 
-    def _queue(self, events: list[Event]) -> None:
+    def _queue(self, events: Sequence[Event]) -> None:
         # An empty batch opens the backend, so that a run shows in its tracker before it has a point.
         self.outbox.extend(list(batches(events, self._backend.batch_size)) or [[]])
         self._unsaved = True
 
     def _send_next(self) -> None:
         self._open()
+        batch = self.outbox[0]
         try:
-            self._channel.send(self.outbox[0])
+            if batch and isinstance(batch[0], Checkpoint):
+                self._send_checkpoint(batch[0])
+            else:
+                self._channel.send(batch)
         except BlockedError:
             self._rewind()
             raise
         self.outbox.popleft()
+
+    def _send_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """One that fails by itself lets the metrics pass. Checkpoints keep their order, so `last` stays true."""
+        postponed, started = self.cursor.postponed, time.monotonic()
+        if postponed and checkpoint is not postponed[0]:
+            postponed.append(checkpoint)
+            return
+        try:
+            self._channel.send([checkpoint])
+        except UploadError as error:
+            if not postponed:
+                postponed.append(checkpoint)
+                self._notify(f"checkpoints are kept and will be sent again, since {error}")
+            elif self._is_at_end:
+                raise
+            # An upload that fails slowly must leave most of the time to the metrics.
+            self._retry_at = time.monotonic() + max(_UPLOAD_RETRY_SECONDS, 10 * (time.monotonic() - started))
+        else:
+            del postponed[:1]
 
     def _open(self) -> None:
         if self._is_open:

@@ -63,10 +63,12 @@ class Janitor:
 
     def _needed(self) -> set[str]:
         needed_seqs: set[int] = set()
+        postponed: set[str] = set()
         anyone_holds_checkpoints = False
         for name, (destination, through) in recorded_destinations(self._folder).items():
             cursor, policy = read_cursor(self._folder, name), destination.options.get("checkpoints")
             anyone_holds_checkpoints |= policy is not None
+            postponed.update(staging.slot_of(each.file) for each in cursor.postponed)
             if cursor.closed and cursor.attempt >= through and not cursor.waiting:
                 continue
             if policy in ("last", "best"):
@@ -79,4 +81,4 @@ class Janitor:
             )
         if not anyone_holds_checkpoints or is_held(self._folder.writer_lock):
             needed_seqs.update(self._newest.values())  # for a later `hookline sync --to`
-        return {slot for slot, event in self._staged.items() if event.seq in needed_seqs}
+        return postponed | {slot for slot, event in self._staged.items() if event.seq in needed_seqs}

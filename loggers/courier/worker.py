@@ -134,7 +134,12 @@ class Worker(threading.Thread):
 
 def _reach(delivery: Delivery) -> tuple[int, ...]:
     cursor = delivery.cursor
-    return cursor.attempt, cursor.offset, cursor.ending is not None, -len(delivery.outbox)
+    return (
+        cursor.attempt,
+        cursor.offset,
+        cursor.ending is not None,
+        -len(delivery.outbox) - len(cursor.postponed),
+    )
 
 
 def _size(folder: RunFolder, upload: Checkpoint | Artifact) -> int:

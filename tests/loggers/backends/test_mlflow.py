@@ -8,8 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
-from loggers import MlflowBackend, Run
+from loggers import MlflowBackend, Run, pull_checkpoint
 from loggers.backends.mlflow_names import legal_name
+from tests.support.loopback import wait_until
+from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import mlflow_points, mlflow_runs
 
 names = st.text(st.sampled_from("a./_ @(\n:é²") | st.characters(codec="utf-8"), max_size=8) | st.text(
@@ -92,3 +94,55 @@ def test_a_broken_artifact_store_holds_up_neither_metrics_nor_status(mlflow_sqli
     (stored,) = mlflow_runs(client)
     assert (stored.info.status, stored.data.metrics) == ("FINISHED", {"train/loss": 1.0})
     assert "skipped checkpoint 'file': the artifact store does not work" in caplog.text
+
+
+class WithoutArtifacts(FaultyProxy):
+    artifact_fault = None
+
+    def answer(self, method, path, headers, body):
+        if self.artifact_fault and "/mlflow-artifacts/" in path:
+            return self.artifact_fault, {}, b"injected fault"
+        return super().answer(method, path, headers, body)
+
+
+def save_and_log(run, step, name="model.pth"):
+    Path("w", name).write_text(f"weights {step}")
+    run.log_checkpoint(Path("w", name), step)
+    run.log({"loss": 1.0}, step)
+
+
+def test_checkpoints_that_cannot_go_up_let_the_metrics_pass_and_arrive_later(mlflow_server, caplog):
+    client = mlflow_server.client()
+    with WithoutArtifacts(mlflow_server) as proxy:
+        proxy.artifact_fault = 503
+        backends = [MlflowBackend(tracking_uri=proxy.url, checkpoints="all")]
+        with Run("w", backends, timeout=1) as run:
+            save_and_log(run, 1), save_and_log(run, 2)
+            wait_until(lambda: any(each.data.metrics for each in mlflow_runs(client, run.id)), "a metric")
+        assert "checkpoints are kept and will be sent again" in caplog.text
+        assert "hookline sync" in caplog.text
+        with Run("w", backends, resume=run.state_dict()) as run:
+            save_and_log(run, 3)
+            run_id = mlflow_runs(client, run.id)[0].info.run_id
+            wait_until(lambda: len(mlflow_points(client, run_id)["train/loss"]) == 3, "the next attempt")
+            proxy.artifact_fault = None
+        pulled = [pull_checkpoint("w", f"{each}.pth", which=each) for each in (1, 2, "last")]
+    assert [each.path.read_text() for each in pulled] == ["weights 1", "weights 2", "weights 3"]
+    assert (client.get_run(run_id).info.status, list((run.path / "staged").iterdir())) == ("FINISHED", [])
+
+
+def test_an_upload_that_the_server_forbids_does_not_keep_the_run_running(mlflow_server, caplog):
+    with WithoutArtifacts(mlflow_server) as proxy:
+        proxy.artifact_fault = 403
+        with Run("w", [MlflowBackend(tracking_uri=proxy.url)]) as run:
+            save_and_log(run, 1)
+    assert mlflow_runs(mlflow_server.client(), run.id)[0].info.status == "FINISHED"
+    assert "skipped checkpoint 'model.pth'" in caplog.text
+
+
+def test_checkpoints_whose_names_mean_something_in_a_url_can_be_pulled(mlflow_server):
+    with Run("w", [MlflowBackend(tracking_uri=mlflow_server.url, checkpoints="all")]) as run:
+        for step, name in enumerate(["try#1.pth", "best?.pth", "top%23.pth"]):
+            save_and_log(run, step, name)
+    for step in range(3):
+        assert pull_checkpoint("w", "pulled", which=step).path.read_text() == f"weights {step}"
