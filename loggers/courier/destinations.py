@@ -42,9 +42,11 @@ def recorded_destinations(folder: RunFolder) -> dict[str, tuple[Destination, int
     starts = read_starts(folder)
     found = {each.name: (each, start.attempt) for start in starts for each in start.destinations}
     for name in cursor_names(folder):
-        if added := read_cursor(folder, name).added:
-            is_current = name in found and found[name][1] == starts[-1].attempt
-            found[name] = found[name] if is_current else (added, starts[-1].attempt)
+        cursor, (_, through) = read_cursor(folder, name), found.get(name, (None, 0))
+        if cursor.added and through < starts[-1].attempt:
+            found[name] = (cursor.added, starts[-1].attempt)
+        elif name in found and through in cursor.changed:
+            found[name] = (cursor.changed[through], through)
     return found
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,7 @@ def sync_run(
     if read_status(folder) == "running":
         return Outcome(backlog(folder), ["it is still running, and its own courier is delivering it"])
     known, owed = recorded_destinations(folder), backlog(folder)
-    kinds = {target.rpartition(":")[2]: target.partition(":")[0] for target in to} or dict.fromkeys(known, "")
+    kinds = _kinds_by_name(to, known) or dict.fromkeys(known, "")
     outcome, orders = Outcome(), []
     for name, kind in kinds.items():
         options = settings.get(name, {})
@@ -55,7 +55,7 @@ def sync_run(
                 backend = restore(folder, name, options, trust)
                 check_installed(backend)
                 if options:
-                    _add(folder, name, backend, only_if_added=True)
+                    _add(folder, name, backend, in_place_of=known[name][1])
                 orders.append(order_for(name, backend, known[name][1]))
             elif options:
                 _refuse_silent_move(folder, name, known[name][0].backend, options)
@@ -72,11 +72,27 @@ def sync_run(
 
 def check_settings(settings: Settings, to: Sequence[str], folders: Sequence[RunFolder]) -> None:
     """A misspelt destination would otherwise send the run to the default place."""
-    names = {target.rpartition(":")[2] for target in to}
-    if settings and not to:
-        names = {name for folder in folders for name in recorded_destinations(folder)}
+    if not settings:
+        return
+    known = {name for folder in folders for name in _destination_names(folder)}
+    names = set(_kinds_by_name(to, known)) or known
     for name in settings.keys() - names:
         raise ArgumentError(f"--set names {name!r}, which is not being synced. {suggest(name, names)}")
+
+
+def _destination_names(folder: RunFolder) -> list[str]:
+    try:
+        return list(recorded_destinations(folder))
+    except (HooklineError, OSError):
+        return []  # `sync_run` reports it, and the other runs go on
+
+
+def _kinds_by_name(to: Sequence[str], known: Container[str]) -> dict[str, str]:
+    """Backends are found in any case, but `MLflow` must not become a second destination beside `mlflow`."""
+    kinds = {}
+    for kind, _, name in (target.partition(":") for target in to):
+        kinds[name or (kind if kind in known else kind.lower())] = kind
+    return kinds
 
 
 def _new_backend(kind: str, options: Mapping[str, Any]) -> Backend:
@@ -85,16 +101,19 @@ def _new_backend(kind: str, options: Mapping[str, Any]) -> Backend:
     return backend
 
 
-def _add(folder: RunFolder, name: str, backend: Backend, *, only_if_added: bool = False) -> Backend:
+def _add(folder: RunFolder, name: str, backend: Backend, *, in_place_of: int | None = None) -> Backend:
+    """Remember a new destination, or new settings `in_place_of` an attempt's, for later syncs and pulls."""
     path = cursor_path(folder, name, "lock")
     path.parent.mkdir(exist_ok=True)
     lock = Lock(path)
     if lock.acquire():  # otherwise another sync has just done the same
         try:
-            cursor = read_cursor(folder, name)
-            if cursor.added or not only_if_added:
-                cursor.added = remember(name, backend)
-                save_cursor(folder, name, cursor)
+            cursor, destination = read_cursor(folder, name), remember(name, backend)
+            if in_place_of is not None:
+                cursor.changed = {in_place_of: destination}
+            if in_place_of is None or cursor.added:
+                cursor.added = destination
+            save_cursor(folder, name, cursor)
         finally:
             lock.release()
     return backend

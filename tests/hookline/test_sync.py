@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
-from loggers import MlflowBackend, Run, read_run
+from loggers import MlflowBackend, Run, StoreBackend, pull_checkpoint, read_run
 from loggers.store import Store
 from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import mlflow_points, mlflow_runs, tensorboard_points, wandb_points
@@ -169,3 +169,27 @@ def test_a_journal_cannot_upload_a_file_from_outside(tmp_path, trick):
     result = hookline("sync", "w", "--to", "store")
     assert "skipped checkpoint" in result.stderr
     assert stored_checkpoints("hookline-store") == []
+
+
+def test_a_corrected_setting_is_remembered_so_that_the_command_can_be_repeated():
+    Path("file").touch()
+    train("w", [StoreBackend(store="file/store")], timeout=0)
+    for _ in range(2):
+        result = hookline("sync", "w", "--set", "store.store=mended")
+        assert result.returncode == 0, result.stderr
+    assert pull_checkpoint("w", "pulled").path.read_text() == "weights 3"
+
+
+def test_a_backends_name_in_capitals_is_no_second_destination():
+    run = train("w", ["tensorboard"])
+    result = hookline("sync", "w", "--to", "TensorBoard")
+    assert (result.returncode, result.stdout) == (0, f"{run.path}  tensorboard: delivered\n")
+
+
+def test_a_run_that_cannot_be_read_does_not_keep_the_others_from_their_settings():
+    edit_journal(train("w/newer"), '"format":1', '"format":99')
+    Path("file").touch()
+    train("w/sound", [StoreBackend(store="file/store")], timeout=0)
+    result = hookline("sync", "w", "--set", "store.store=mended")
+    assert (result.returncode, "Upgrade hookline" in result.stderr) == (1, True)
+    assert stored_checkpoints("mended") == [b"weights 3"]
