@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ from loggers.courier.worker import Worker
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import is_live
 from loggers.notices import describe
+from loggers.plain import clean
 from loggers.secrets import redact_text
 
 _NICENESS = 10
@@ -39,7 +41,7 @@ def main(report_fd: int) -> None:
     # A scheduler signals the whole job. The trainer answers; we stay to deliver its last events.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
-    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
+    job = msgspec.convert(json.loads(sys.stdin.buffer.readline()), Job)
     sys.path += [path for path in job.import_paths if path not in sys.path]
     sys.stdout = sys.stderr = _Log(sys.stderr.buffer)
     os.set_inheritable(report_fd, False)
@@ -50,7 +52,7 @@ def main(report_fd: int) -> None:
 
     def report(message: Report) -> None:
         if isinstance(message, Notice):
-            message.text = redact_text(message.text)[:900]  # short enough for one atomic write to a pipe
+            message.text = redact_text(clean(message.text))[:900]  # short enough for one atomic write
             print(time.strftime("%F %T"), message.text)
         with contextlib.suppress(OSError):  # the trainer is gone, and the log has the notice
             os.write(report_fd, msgspec.json.encode(message) + b"\n")

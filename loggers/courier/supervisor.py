@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -98,7 +99,8 @@ class Supervisor:
             process.wait()
 
     def _spawn(self, write_fd: int) -> subprocess.Popen[bytes]:
-        job = msgspec.json.encode(self._job)
+        # msgspec's JSON holds neither an infinite option nor a path that is not UTF-8.
+        job = json.dumps(msgspec.to_builtins(self._job)).encode()
         log_fd = os.open(self._folder.path / "courier.log", _APPEND_TO_FILE, 0o666)
         with open(log_fd, "wb") as log:
             # A group of its own keeps the terminal's Ctrl-C away from it.

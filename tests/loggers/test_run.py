@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import json
 import math
+import os
 import subprocess
 import sys
 import textwrap
@@ -456,3 +457,11 @@ def test_a_folder_that_holds_the_run_is_kept_without_it(call):
     (event,) = record.artifacts + record.checkpoints
     assert [path.name for path in (run.path / event.file).rglob("*")] == ["weights"]
     assert getattr(event, "size", 5) == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_work_dir_whose_name_is_not_utf_8_is_delivered():
+    work_dir = Path(os.fsdecode(b"caf\xe9"))
+    with Run(work_dir, ["tensorboard"]) as run:
+        run.log({"loss": 1.0})
+    assert tensorboard_points(work_dir.rename("w")) == {"train/loss": [(1, 1.0)]}
