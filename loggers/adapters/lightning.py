@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -180,6 +181,15 @@ class _Listener(Logger):
     @property
     def save_dir(self) -> str:
         return self._trainer.default_root_dir
+
+    @property
+    def experiment(self) -> Any:
+        """With `logger=False` we are `self.logger`, and code that checks for one goes on to use this."""
+        self._callback._once.warn(
+            "experiment",
+            "`logger.experiment` records nothing here. Use `callback.run.log_image` and its kin instead.",
+        )
+        return DummyLogger().experiment
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._callback._log_others(self._trainer, metrics)

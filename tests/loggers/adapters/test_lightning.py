@@ -211,6 +211,16 @@ def test_other_loggers_go_on_as_before():
     assert Path(fitted.checkpoint_callback.best_model_path).is_relative_to("csv")
 
 
+def test_code_that_uses_a_logger_if_there_is_one_is_told_and_not_stopped(caplog):
+    class Illustrated(Model):
+        def on_train_epoch_end(self):
+            if self.logger:
+                self.logger.experiment.add_text("note", "for TensorBoard")
+
+    trainer(HooklineCallback("work")).fit(Illustrated())
+    assert (read_run("work").status, caplog.text.count("records nothing")) == ("finished", 1)
+
+
 def test_of_two_ranks_only_the_first_writes(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     trainer(HooklineCallback("work"), strategy="ddp_spawn", devices=2).fit(Model())
