@@ -35,6 +35,8 @@ def schedule(
 
     previews = {str(path): preview_config(path, iters_per_epoch=iters_per_epoch) for path in configs}
     if csv_file is not None:
+        if str(csv_file) == "-":
+            raise ArgumentError("--csv needs a file, as the summary goes to standard output.")
         if any(csv_file.resolve() == path.resolve() for path in configs):
             raise ArgumentError(f"--csv would overwrite the config {csv_file}. Name another file.")
         if max(preview.total_steps for preview in previews.values()) > _MAX_CSV_STEPS:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from loggers import notices
 from loggers.errors import ArgumentError, FormatError, suggest
 from loggers.store import layout
 from loggers.store.files import Entry
@@ -115,6 +116,9 @@ def _dropped(snapshots: list[Snapshot], keep: Retention, run_id: str | None) -> 
     metrics = {tag for checkpoints in by_run.values() for snapshot in checkpoints for tag in snapshot.metrics}
     if keep.by is not None and by_run and keep.by not in metrics:
         raise ArgumentError(f"--by: no checkpoint has the metric {keep.by!r}. {suggest(keep.by, metrics)}")
+    tags = {tag for checkpoints in by_run.values() for snapshot in checkpoints for tag in snapshot.tags}
+    if keep.best is not None and keep.by is None and by_run and "best" not in tags:
+        notices.warn("no checkpoint was logged as the best, so --keep-best needs --by to name a metric")
     return [snapshot for checkpoints in by_run.values() for snapshot in keep.dropped(checkpoints)]
 
 

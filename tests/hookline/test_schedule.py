@@ -87,6 +87,11 @@ def test_the_summary_folds_nothing_in_80_columns():
     assert max(len(line.rstrip()) for line in result.stdout.splitlines()[1:]) <= 78
 
 
+def test_a_dash_is_no_csv():
+    with pytest.raises(HooklineError, match="--csv needs a file"):
+        run(write("a.py", CONFIGS["a.py"]), "--csv", "-")
+
+
 def test_a_folder_is_no_csv():
     with pytest.raises(HooklineError, match="cannot write configs: Is a directory"):
         run(write("configs/a.py", CONFIGS["a.py"]), "--csv", "configs")

@@ -173,3 +173,11 @@ def test_a_lease_is_renewed_and_a_stalled_holder_stops(store):
 
 def test_eight_writers_beside_gc_lose_nothing(tmp_path):
     eight_writers_beside_gc(tmp_path / "store", tmp_path / "cache", count=25)
+
+
+def test_keep_best_says_why_it_has_nothing_to_rank_by(caplog):
+    run = StoreRun("unranked", "run-b", "beta")
+    for step in (1, 2):
+        run.checkpoint(step, b"weights %d" % step)
+    assert collect(Store("unranked"), Retention(best=1)).snapshots == []
+    assert "--keep-best needs --by" in caplog.text
