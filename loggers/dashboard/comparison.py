@@ -28,19 +28,23 @@ class Comparison:
         self._axis = axis
         self._runs: dict[str, tuple[RunRecord, Subject]] = {}
         self.left_out: dict[str, str] = {}
-        for run_id in run_ids:
-            try:
-                record = library.record(run_id)
-            except Exception as error:  # each fsspec driver has errors of its own
-                self.left_out[run_id] = notices.describe(error)
-                continue
-            axes = _axes.setdefault(record, {})
-            if axis not in axes:
-                axes[axis] = make_axis(record, axis)
-            if (placed := axes[axis]) is None:
-                self.left_out[run_id] = f"it recorded no {axis}"
-            else:
-                self._runs[run_id] = record, Subject.of_run(record, placed)
+        with library.reading(run_ids):
+            for run_id in run_ids:
+                self._add(library, run_id)
+
+    def _add(self, library: Library, run_id: str) -> None:
+        try:
+            record = library.record(run_id)
+        except Exception as error:  # each fsspec driver has errors of its own
+            self.left_out[run_id] = notices.describe(error)
+            return
+        axes = _axes.setdefault(record, {})
+        if self._axis not in axes:
+            axes[self._axis] = make_axis(record, self._axis)
+        if (placed := axes[self._axis]) is None:
+            self.left_out[run_id] = f"it recorded no {self._axis}"
+        else:
+            self._runs[run_id] = record, Subject.of_run(record, placed)
 
     def panels(self, wanted: str = "") -> list[Panel]:
         return arrange((tag for _, subject in self._runs.values() for tag in subject.known_tags()), wanted)

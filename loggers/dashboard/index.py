@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from loggers.dashboard.cache import Cache, digest_to
+from loggers.dashboard.scanners import scanning_ahead
 from loggers.dashboard.summary import Summary, summarize
 from loggers.errors import FormatError
 from loggers.journal.folder import RunFolder
@@ -44,6 +47,7 @@ class Index:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._lock = threading.Lock()
+        self._spare_cores = threading.Lock()
         self._open: OrderedDict[RunFolder, _OpenRun] = OrderedDict()
         self._summaries: dict[RunFolder, Summary] = {}
 
@@ -71,6 +75,26 @@ class Index:
                 summary.indexed = False
         self._summaries[folder] = summary
         return summary
+
+    @contextlib.contextmanager
+    def reading(self, folders: Iterable[RunFolder]) -> Iterator[None]:
+        """For a caller that is about to ask for these records in turn. One at a time gets the spare cores."""
+        with contextlib.ExitStack() as stack:
+            if self._spare_cores.acquire(blocking=False):
+                stack.callback(self._spare_cores.release)
+                unread = [journal for folder in folders for journal in self._unread(folder)]
+                stack.enter_context(scanning_ahead(self._cache, unread))
+            yield
+
+    def _unread(self, folder: RunFolder) -> list[Path]:
+        if folder in self._open:
+            return []
+        try:
+            revision_of(folder)  # refuses links
+            journals = map(folder.journal, folder.attempts())
+            return [journal for journal in journals if not self._cache.has_scan(journal)]
+        except (OSError, FormatError):
+            return []  # `record` meets the same error
 
     def _opened(self, folder: RunFolder) -> _OpenRun:
         with self._lock:

@@ -97,6 +97,13 @@ class Library:
         record.status = entry.summary.status  # nobody holds a mirror's lock, so it would look killed
         return record
 
+    def reading(self, run_ids: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+        """Within it, asking for these runs' records in turn is quicker."""
+        if any(run_id not in self._entries for run_id in run_ids):
+            self.refresh(patience=0)
+        origins = (entry.origin for run_id in run_ids if (entry := self._entries.get(run_id)))
+        return self._index.reading(origin for origin in origins if isinstance(origin, RunFolder))
+
     def backlog(self, entry: Entry) -> dict[str, int]:
         """Undelivered events by destination. A run that had none, and has not changed, is seldom asked."""
         if not isinstance(folder := entry.origin, RunFolder):

@@ -6,10 +6,12 @@ import time
 import pandas as pd
 import pytest
 
+from loggers.dashboard import scanners
 from loggers.dashboard.cache import Cache
 from loggers.dashboard.index import Index
 from loggers.events import End
 from loggers.record import read_run, scan
+from tests.support.loopback import wait_until
 from tests.support.written_runs import open_run, row, training, write_run
 
 
@@ -105,3 +107,31 @@ def test_files_unused_for_a_month_are_pruned(tmp_path):
         os.utime(cache.folder / name, (time.time() - days * 86_400,) * 2)
     cache.prune()
     assert os.listdir(cache.folder) == ["recent"]
+
+
+@pytest.fixture
+def spare_cores(monkeypatch):
+    monkeypatch.setattr(scanners, "_WORTH_A_PROCESS_BYTES", 1)
+    monkeypatch.setattr(scanners, "_cores", lambda: 3)
+
+
+def test_spare_cores_parse_the_runs_that_a_request_reaches_later(tmp_path, decoded, spare_cores):
+    first, *later = [write_run(tmp_path, name, training(last=40 + len(name))) for name in ("a", "bb", "ccc")]
+    cache = Cache(tmp_path / "cache")
+    index = Index(cache)
+    with index.reading([first, *later]):
+        wait_until(lambda: all(cache.has_scan(folder.journal(1)) for folder in later), "the scans")
+        records = [index.record(folder) for folder in later]
+    assert sum(decoded) == 0 and not cache.has_scan(first.journal(1))
+    for record, folder in zip(records, later, strict=True):
+        assert_same(record, folder)
+
+
+def test_no_scanner_outlives_its_request_and_short_runs_get_none(tmp_path, request):
+    journals = [write_run(tmp_path, name, training()).journal(1) for name in "abc"]
+    with scanners.scanning_ahead(Cache(tmp_path / "cache"), journals) as processes:
+        assert processes == []
+    request.getfixturevalue("spare_cores")
+    with scanners.scanning_ahead(Cache(tmp_path / "cache"), journals) as processes:
+        assert len(processes) == 2
+    assert None not in [process.returncode for process in processes]
