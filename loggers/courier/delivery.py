@@ -78,9 +78,8 @@ class Delivery:
     def _read(self) -> bool:
         cursor = self.cursor
         was_live = is_live(self._folder, cursor.attempt)
-        journal = self._folder.journal(cursor.attempt)
-        self._has_read_all = was_live and journal.stat().st_size - cursor.offset <= _CHUNK_BYTES
-        chunk = read_chunk(journal, cursor.offset, _CHUNK_BYTES)
+        chunk = read_chunk(self._folder.journal(cursor.attempt), cursor.offset, _CHUNK_BYTES)
+        self._has_read_all = was_live and chunk.end - cursor.offset < _CHUNK_BYTES
         if chunk.end > cursor.offset:
             # A copy of a live run looks killed. If the rest is copied later, delivery goes on.
             cursor.offset, cursor.ending, cursor.closed = chunk.end, None, False
