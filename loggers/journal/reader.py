@@ -18,7 +18,7 @@ from loggers.journal.codec import decoder
 from loggers.journal.folder import RunFolder, find_runs, is_safe_name
 from loggers.journal.locks import is_held
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 256 << 10
 E = TypeVar("E", bound=Event)
 
 
