@@ -13,12 +13,16 @@ from loggers.offline import OFFLINE_ENVIRONMENT
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="Where the runs and the trackers' files go.")] = Path(
-        "hookline-demo"
-    ),
-    epochs: Annotated[int, typer.Option(min=1, help="Per schedule.")] = 20,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where the runs and the trackers' files go.")
+    ] = Path("hookline-demo"),
+    epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Per schedule.")] = 20,
 ) -> None:
-    """Train on scikit-learn's digits under three schedules, into all five backends. Needs no account or network."""
+    """Train three LR schedules into five backends.
+
+    It uses scikit-learn's digits, and needs no account or network. MLFLOW_TRACKING_URI and HOOKLINE_STORE
+    are followed if they are set.
+    """
     for module in ("torch", "sklearn", "matplotlib", "mlflow", "wandb", "tensorboard"):
         require(module, "the demo", '".[demo]" in a clone of hookline')
     os.environ.update(OFFLINE_ENVIRONMENT)

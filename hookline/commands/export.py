@@ -8,7 +8,7 @@ import typer
 
 
 def export(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders that hold runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Runs, or folders that hold runs.")],
     out: Annotated[
         str,
         typer.Option(
@@ -21,13 +21,18 @@ def export(
     ] = "-",
     file_format: Annotated[
         str | None,
-        typer.Option("--format", help="csv or jsonl. By default, as the file's name ends, or csv."),
+        typer.Option(
+            "--format", metavar="FORMAT", help="csv or jsonl. By default, as the file's name ends, or csv."
+        ),
     ] = None,
     tag: Annotated[
-        list[str] | None, typer.Option(help="Only this tag, or a pattern such as 'val/*'. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            "--tag", metavar="TAG", help="Only this tag, or a pattern such as 'val/*'. May be repeated."
+        ),
     ] = None,
 ) -> None:
-    """Write runs' numbers as tidy data: one row for each run, tag and step."""
+    """Write runs' numbers as CSV or JSON Lines. There is one row for each run, tag and step."""
     from loggers.errors import ArgumentError
     from loggers.export import FORMATS, select
     from loggers.record import read_runs

@@ -4,13 +4,14 @@ from typing import Annotated
 
 import typer
 
-from hookline.commands.store import StoreOption
-
 
 def pull(
     run: Annotated[
         str,
-        typer.Argument(help="A run's folder or work dir, its id or name in the store, or store://RUN:best."),
+        typer.Argument(
+            metavar="RUN",
+            help="A run's folder or work dir, its id or name in the store, or store://RUN:best.",
+        ),
     ],
     out: Annotated[
         str, typer.Option("--out", "-o", metavar="FILE", help="The name to write, or a folder/ to put it in.")
@@ -18,12 +19,20 @@ def pull(
     source: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="NAME", help="store, mlflow or wandb. Default: the first that the run has."
+            "--from",
+            metavar="NAME",
+            help="store, mlflow or wandb. Default: the first that has the checkpoint.",
         ),
     ] = None,
     tag: Annotated[str | None, typer.Option(help="last (the default) or best.")] = None,
     step: Annotated[int | None, typer.Option(help="The checkpoint of this step.")] = None,
-    store: StoreOption = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="A folder or a URL. Default: the run's own store, else HOOKLINE_STORE, else ./hookline-store.",
+        ),
+    ] = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Contact the hosts that someone else's run folder names.")
     ] = False,

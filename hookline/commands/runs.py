@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 def runs(
     folders: Annotated[
-        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Where to look; here by default.")
+        list[Path] | None, typer.Argument(metavar="DIR", help="Where to look; here by default.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
-    """List runs with their status, what is still undelivered, and what a backend refused."""
+    """List runs with their status and undelivered or skipped data."""
     from loggers.journal.folder import find_runs
 
     rows, failed = [], False

@@ -17,16 +17,18 @@ _MAX_CSV_STEPS = 10_000_000
 def schedule(
     configs: Annotated[
         list[Path],
-        typer.Argument(
-            metavar="CONFIG...", help="YAML, JSON, TOML or Python files. Python files are executed."
-        ),
+        typer.Argument(metavar="CONFIG", help="YAML, JSON, TOML or Python files. Python files are executed."),
     ],
     iters_per_epoch: Annotated[
-        int | None, typer.Option(min=1, help="The length of the train loader.")
+        int | None, typer.Option(min=1, metavar="N", help="The length of the train loader.")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw the curves in a .png, .svg or .html file.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw the curves in a .png, .svg or .html file.")
+    ] = None,
     log: Annotated[bool, typer.Option("--log", help="Draw the LR on a log scale.")] = False,
-    csv_file: Annotated[Path | None, typer.Option("--csv", help="Write every iteration's values.")] = None,
+    csv_file: Annotated[
+        Path | None, typer.Option("--csv", metavar="FILE", help="Write every iteration's values.")
+    ] = None,
 ) -> None:
     """Show the LR and momentum that a config will train with. Several configs are overlaid."""
     from hookline.terminal import printable

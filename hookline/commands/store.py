@@ -17,7 +17,9 @@ StoreOption = Annotated[
 
 @app.command()
 def ls(
-    run: Annotated[str | None, typer.Argument(help="A run's id or name, to list its snapshots.")] = None,
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="A run's id or name, to list its snapshots.")
+    ] = None,
     store: StoreOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
@@ -76,10 +78,18 @@ def verify(store: StoreOption = None) -> None:
 
 @app.command()
 def gc(
-    run: Annotated[str | None, typer.Argument(help="Drop checkpoints of this run only.")] = None,
+    run: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="Drop checkpoints of this run only.")
+    ] = None,
     store: StoreOption = None,
     keep_last: Annotated[int | None, typer.Option(metavar="N", help="Keep each run's newest N.")] = None,
-    keep_best: Annotated[int | None, typer.Option(metavar="N", help="Keep each run's best N.")] = None,
+    keep_best: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Keep each run's best N. Without --by, the newest logged as the best.",
+        ),
+    ] = None,
     by: Annotated[
         str | None, typer.Option(metavar="TAG", help="Rank --keep-best by this metric, highest first.")
     ] = None,
@@ -88,7 +98,10 @@ def gc(
         bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")
     ] = False,
 ) -> None:
-    """Drop old checkpoints and unused blobs. Those tagged last or best always stay."""
+    """Remove unused blobs and, if asked, old checkpoints.
+
+    Without --keep-last or --keep-best, every checkpoint stays. Those tagged last or best always do.
+    """
     from rich.filesize import decimal
 
     from loggers.store import Store

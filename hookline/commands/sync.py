@@ -12,24 +12,30 @@ from loggers.errors import ArgumentError, HooklineError, RunNotFoundError
 
 
 def sync(
-    paths: Annotated[list[Path], typer.Argument(metavar="RUN...", help="A run, or a folder of runs.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="RUN", help="Runs, or folders that hold runs.")],
     to: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="BACKEND[:NAME]", help="Deliver here only, from the start if it is new to the run."
+            metavar="BACKEND[:NAME]",
+            help="Deliver here only, from the start if it is new to the run. May be repeated.",
         ),
     ] = None,
     assignments: Annotated[
         list[str] | None,
         typer.Option(
-            "--set", metavar="NAME.OPTION=VALUE", help="Such as mlflow.tracking_uri=http://host:5000."
+            "--set",
+            metavar="NAME.OPTION=VALUE",
+            help="A backend's option, such as mlflow.tracking_uri=http://host:5000. May be repeated.",
         ),
     ] = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Follow the hosts and paths in a run that someone else recorded.")
     ] = False,
     timeout: Annotated[
-        float | None, typer.Option(help="Seconds to wait without progress; 30 by default.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="How long to wait without progress. Default: HOOKLINE_TIMEOUT, else 30."
+        ),
     ] = None,
 ) -> None:
     """Finish a delivery, or replay runs into a new backend. Exits with 1 while anything is undelivered."""

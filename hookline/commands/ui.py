@@ -9,9 +9,7 @@ import typer
 def ui(
     dirs: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[DIR]...", help="Work dirs, folders of them, or stores. By default, this folder."
-        ),
+        typer.Argument(metavar="DIR", help="Work dirs, folders of them, or stores. By default, this folder."),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8050,
@@ -20,7 +18,7 @@ def ui(
         typer.Option(metavar="NAME", help="Another name that browsers may reach it by. May be repeated."),
     ] = None,
 ) -> None:
-    """Serve the dashboard: compare LR, momentum and metrics across runs, live."""
+    """Serve the dashboard. It compares LR, momentum and metrics across runs, live."""
     import ipaddress
 
     from loggers import notices
