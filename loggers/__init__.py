@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from loggers.errors import BlockedError as BlockedError
     from loggers.errors import HooklineError as HooklineError
     from loggers.errors import RejectedError as RejectedError
+    from loggers.errors import UploadError as UploadError
     from loggers.hooks.base import LoggerHook as LoggerHook
     from loggers.hooks.clearml import ClearMLLoggerHook as ClearMLLoggerHook
     from loggers.hooks.dvclive import DvcliveLoggerHook as DvcliveLoggerHook
@@ -59,6 +60,7 @@ _MODULE_OF = {
     "TensorboardLoggerHook": "hooks.tensorboard",
     "TextBackend": "backends.text",
     "TextLoggerHook": "hooks.text",
+    "UploadError": "errors",
     "WandbBackend": "backends.wandb",
     "WandbLoggerHook": "hooks.wandb",
     "pull_checkpoint": "pull",

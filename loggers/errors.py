@@ -36,6 +36,10 @@ class BlockedError(HooklineError):
     """Raised by a backend that takes nothing until a person acts. The backlog is kept for `hookline sync`."""
 
 
+class UploadError(HooklineError):
+    """Raised by a backend for a checkpoint that cannot go up now, while all else can. It comes again later."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or all of them when none is near."""
     by_lower = {option.lower(): option for option in known}

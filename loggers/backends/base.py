@@ -9,14 +9,10 @@ from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
-from loggers.errors import ArgumentError, HooklineError
+from loggers.errors import ArgumentError
 from loggers.events import Checkpoint, Event, Status
 
 CheckpointPolicy = Literal["last", "best", "all"] | None
-
-
-class UploadError(HooklineError):
-    """Raised for a checkpoint that cannot go up now, while all else can. It comes again after later events."""
 
 
 def upload_seconds(size: int) -> float:
@@ -49,7 +45,7 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     `write` can be called again with events that an earlier call stored in whole or in part. To store each once,
     keep your position in `context.state`, or key what you hold by `event.seq` and tag.
 
-    Any exception means "try again later", except `RejectedError` and `BlockedError`.
+    Any exception means "try again later", except `RejectedError`, `BlockedError` and `UploadError`.
     """
 
     name: str | None = None

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from loggers.backends.base import Backend, CheckpointPolicy, Context, UploadError, upload_seconds
+from loggers.backends.base import Backend, CheckpointPolicy, Context, upload_seconds
 from loggers.backends.mlflow_names import (
     MAX_PARAM,
     MAX_TAG,
@@ -24,7 +24,7 @@ from loggers.backends.mlflow_names import (
     legal_texts,
 )
 from loggers.digest import size_of
-from loggers.errors import BlockedError, RejectedError
+from loggers.errors import BlockedError, RejectedError, UploadError
 from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Image, Resume, Scalars, Status, Text
 from loggers.notices import describe
 from loggers.plain import to_plain

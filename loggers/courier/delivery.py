@@ -7,11 +7,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from loggers.backends.base import Backend, UploadError
+from loggers.backends.base import Backend
 from loggers.courier.channel import Channel, batches, make_context
 from loggers.courier.cursor import Cursor, read_cursor, save_cursor
 from loggers.courier.router import Router
-from loggers.errors import BlockedError
+from loggers.errors import BlockedError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import is_live, read_chunk, read_starts, surviving_steps

@@ -1,4 +1,4 @@
-"""The routes that the page calls. They are private to it, and all are read-only."""
+"""The routes that the page calls. All are read-only."""
 
 from __future__ import annotations
 

@@ -204,3 +204,22 @@ def test_a_runner_with_its_own_train_repeats_the_interrupted_epoch(caplog):
 
     assert run()[4:] == run("work/iter_6.pth")
     assert "the epoch starts again" in caplog.text
+
+
+def test_a_hook_can_use_the_counting_helpers_and_set_the_lr():
+    class Halving(LrUpdaterHook):
+        def get_lr(self, runner, base_lr):
+            return base_lr
+
+        def after_train_iter(self, runner):
+            if self.every_n_epochs(runner, 2) and self.every_n_inner_iters(runner, 2):
+                seen.append((runner.iter, self.end_of_epoch(runner), self.is_last_epoch(runner)))
+                self._set_lr(runner, [runner.current_lr()[0] / 2])
+
+    runner, hook, seen = make_runner(max_epochs=4), Halving(), []
+    runner.register_hook(hook)
+    train(runner)
+    assert seen == [(5, False, False), (7, True, False), (13, False, True), (15, True, True)]
+    assert runner.current_lr() == [0.025]
+    assert "after_train_iter" in hook.get_triggered_stages()
+    assert "after_val_iter" not in hook.get_triggered_stages()
