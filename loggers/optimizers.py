@@ -86,7 +86,8 @@ class OptimizersReader:
 
     def read(self, optimizers: Any) -> dict[str, Any]:
         schedule: dict[str, Any] = {}
-        for name, optimizer in optimizers.items() if isinstance(optimizers, dict) else [(None, optimizers)]:
+        is_single = optimizers is None or hasattr(optimizers, "param_groups")
+        for name, optimizer in [(None, optimizers)] if is_single else optimizers.items():
             if optimizer is not None:
                 if name not in self._readers:
                     self._readers[name] = ScheduleReader(name)

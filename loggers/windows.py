@@ -58,8 +58,19 @@ def _position(row: Scalars, cadence: Cadence) -> int:
     return row.epoch_step if cadence.by_epoch and row.epoch_step is not None else row.step
 
 
+def _merged(first: Scalars, second: Scalars) -> Scalars:
+    """Two calls at one step. Either may be the one that gave the epoch, or the number of samples."""
+    return replace(
+        second if first.epoch is None and second.epoch is not None else first,
+        time=first.time,
+        values=first.values | second.values,
+        schedule=first.schedule | second.schedule,
+        samples=second.samples if first.samples == 1 else first.samples,
+    )
+
+
 class Windows(msgspec.Struct, omit_defaults=True):
-    """Means of training rows per interval. Rows of other modes pass through."""
+    """Means of training rows per interval. Rows of other modes pass through, as do those that weigh nothing."""
 
     total_steps: int | None = None
     newest: Scalars | None = None
@@ -72,13 +83,15 @@ class Windows(msgspec.Struct, omit_defaults=True):
     """Names that come in a step's second row. A window waits for them."""
 
     def add(self, row: Scalars, cadence: Cadence) -> list[Scalars]:
+        if not row.samples:
+            return [row]
         if row.mode == "train":
             if row.step == self.step:
                 self.late.update(row.values)
             self.step = row.step
         old = self.newest
         if old and old.step == row.step and old.mode == row.mode and old.between_steps == row.between_steps:
-            self.newest = replace(old, values=old.values | row.values, schedule=old.schedule | row.schedule)
+            self.newest = _merged(old, row)
             return []
         complete = self.seal(cadence)
         self.newest = row
@@ -108,7 +121,8 @@ class Windows(msgspec.Struct, omit_defaults=True):
             return self._close()
         if cadence.by_epoch and row.epoch_step is not None and row.epoch != tail.epoch:
             partial = self._close()
-            return [] if cadence.ignore_last else partial
+            # A loader without a length shows only now that its epoch was shorter than the interval.
+            return partial if not cadence.ignore_last or _position(tail, cadence) < cadence.interval else []
         windows = {(_position(each, cadence) - 1) // cadence.interval for each in (tail, row)}
         return self._close() if len(windows) > 1 else []
 
@@ -129,31 +143,33 @@ class StepAxis(msgspec.Struct, omit_defaults=True):
     schedule_step: int | None = None
     schedule_tags: list[str] = []
     """What training rows have sent at `schedule_step`."""
-    held: Scalars | None = None
-    """A validation row's LR, which gives way if a training row comes to the same step."""
+    held: list[Scalars] = []
+    """Validation rows' LRs, which give way if a training row comes to the same step."""
 
     def place(self, row: Scalars, repeated: list[str]) -> list[Scalars]:
         """The rows to send. Tags that were already sent at this step go to `repeated` instead."""
+        reached = row.step  # a stop can still end a window here, whatever number this row is given
         if row.between_steps:
             row = replace(row, step=row.step + 1)
         row = self._without_repeats(row, repeated)
         rows = []
         if row.schedule:
-            if self.held and self.held.step <= row.step:
-                rows += self.release() if self.held.step < row.step else []
-                self.held = None
+            if self.held:
+                rows = [each for each in self.held if each.step < reached]
+                self.held = [each for each in self.held if reached <= each.step != row.step]
             sent = self.schedule_tags if row.step == self.schedule_step else []
             if sent:
                 row = replace(row, schedule={tag: v for tag, v in row.schedule.items() if tag not in sent})
             if row.mode == "train":
                 self.schedule_step, self.schedule_tags = row.step, [*sent, *row.schedule]
             elif row.schedule:
-                self.held, row = replace(row, values={}), replace(row, schedule={})
+                self.held.append(replace(row, values={}))
+                row = replace(row, schedule={})
         return [*rows, row] if row.values or row.schedule else rows
 
     def release(self) -> list[Scalars]:
-        held, self.held = self.held, None
-        return [held] if held else []
+        held, self.held = self.held, []
+        return held
 
     def _without_repeats(self, row: Scalars, repeated: list[str]) -> Scalars:
         before = self.sent.get(row.mode)

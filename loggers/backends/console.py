@@ -33,7 +33,8 @@ class ConsoleLines:
 
     def _head(self, row: Scalars) -> str:
         if row.mode != "train":
-            return f"Epoch({row.mode}) [{row.epoch}]" if self._by_epoch else f"Iter({row.mode}) [{row.step}]"
+            by_epoch = self._by_epoch and row.epoch is not None
+            return f"Epoch({row.mode}) [{row.epoch}]" if by_epoch else f"Iter({row.mode}) [{row.step}]"
         if self._by_epoch and row.epoch_step is not None:
             return f"Epoch [{row.epoch}][{row.epoch_step}/{row.epoch_steps or '?'}]"
         return f"Iter [{row.step}/{self.total_steps}]" if self.total_steps else f"Iter [{row.step}]"

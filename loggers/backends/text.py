@@ -54,7 +54,7 @@ class TextBackend(Backend, kw_only=True):
                 case Scalars():
                     if _is_worth_a_line(event):
                         self._show_row(event)
-                        records.append(_record(event))
+                        records.append(_record(event, self.by_epoch))
                 case Text():
                     self._show(f"{event.tag} at step {event.step}: {event.text}")
                     records.append({**_position(event), event.name: event.text})
@@ -102,9 +102,9 @@ def _position(event: Scalars | Text) -> dict[str, Any]:
     return {"mode": event.mode, "epoch": event.epoch or 1, "iter": event.step}
 
 
-def _record(row: Scalars) -> dict[str, Any]:
+def _record(row: Scalars, by_epoch: bool) -> dict[str, Any]:
     record = _position(row)
-    if row.mode == "train" and row.epoch_step is not None:
+    if by_epoch and row.mode == "train" and row.epoch_step is not None:
         record["iter"] = row.epoch_step
     schedule = dict(row.schedule)
     for key, tag in (("lr", "learning_rate"), ("momentum", "momentum")):

@@ -44,7 +44,10 @@ class Router:
     def route_at_once(self, row: Scalars) -> list[Event]:
         """Without waiting to see whether more comes at the row's step."""
         windows = self._cursor.windows
-        return self._rows(windows.add(row, self._backend) + windows.seal(self._backend))
+        rows = windows.add(row, self._backend)
+        if windows.late and self._backend.verbatim:
+            windows.late.discard("time")  # it follows each checkpoint, and a line is better off not waiting
+        return self._rows(rows + windows.seal(self._backend))
 
     def _seal(self) -> list[Event]:
         return self._rows(self._cursor.windows.seal(self._backend))

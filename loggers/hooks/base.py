@@ -16,7 +16,6 @@ from loggers.optimizers import OptimizersReader
 from loggers.run import Run
 
 TIMING = ("time", "data_time")
-_SHAPES_A_ROW = ("log", "get_loggable_tags", "get_lr_tags", "get_momentum_tags", "get_iter", "get_mode")
 
 
 class LoggerHook(Hook):
@@ -43,6 +42,9 @@ class LoggerHook(Hook):
 
     def log(self, runner: Any) -> None:
         raise NotImplementedError(f"{type(self).__name__} must implement log(runner)")
+
+    def before_stop(self, runner: Any, status: Status) -> None:
+        runner.recorder.flush()  # the last moment at which the ranks can average their open steps
 
     @staticmethod
     def is_scalar(val: Any, include_np: bool = True, include_torch: bool = True) -> bool:
@@ -133,7 +135,8 @@ class LoggerHook(Hook):
         """Whether a subclass or a patch has changed how a row of `original` is made."""
         return any(
             name in vars(self) or getattr(type(self), name) is not getattr(original, name)
-            for name in _SHAPES_A_ROW
+            for name in dir(original)
+            if name == "log" or (name.startswith("get_") and not hasattr(Hook, name))
         )
 
     def _cadence(self) -> dict[str, Any]:

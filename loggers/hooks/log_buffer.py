@@ -73,6 +73,19 @@ class LogBuffer:
         fresh, self._fresh = self._fresh, []
         return fresh
 
+    def take_step(self) -> dict[str, Any]:
+        """`take_updates` as one row. A number that came more than once is averaged."""
+        updates, row, size = self.take_updates(), {}, 0
+        for values, _ in updates:
+            row.update(values)
+            size += len(values)
+        if size > len(row):
+            for name in row:
+                pairs = [(values[name], count) for values, count in updates if name in values]
+                if len(pairs) > 1:
+                    row[name] = _mean_or_last(pairs)
+        return row
+
     def take_output(self) -> dict[str, Any]:
         """What hooks have put straight into `output`, as mmcv's evaluation hooks do."""
         written = {name: v for name, v in self.output.items() if self._averaged.get(name) is not v}
@@ -86,3 +99,11 @@ class LogBuffer:
             for name, value in values.items():
                 pairs.setdefault(name, []).append((value, count))
         return pairs
+
+
+def _mean_or_last(pairs: list[tuple[Any, float]]) -> Any:
+    try:
+        weighted = [(to_number(value), float(count)) for value, count in pairs]
+        return sum(value * count for value, count in weighted) / sum(count for _, count in weighted)
+    except (TypeError, ValueError, RuntimeError, ZeroDivisionError):
+        return pairs[-1][0]  # a text, or something that is reported when the row is recorded

@@ -10,8 +10,8 @@ from typing import Any
 from loggers import notices
 from loggers.courier.backlog import backlog
 from loggers.errors import ArgumentError
-from loggers.events import Plan, Scalars, Status
-from loggers.hooks.base import LoggerHook
+from loggers.events import Plan, Scalars, Status, Text
+from loggers.hooks.base import TIMING, LoggerHook
 from loggers.journal.folder import find_runs
 from loggers.opening import name_backends
 from loggers.plain import to_plain
@@ -31,6 +31,19 @@ def runner_config(runner: Any) -> dict[str, Any]:
     return values
 
 
+class _Listener:
+    """A hook whose `log` is called, with its window and, by mode, the texts that await its next row."""
+
+    def __init__(self, hook: LoggerHook, total_steps: int | None) -> None:
+        self.hook = hook
+        self.windows = Windows(total_steps=total_steps)
+        self.texts: dict[str, dict[str, str]] = {}
+
+    def report(self, runner: Any, rows: list[Scalars]) -> None:
+        for row in rows:
+            self.hook.report(runner, row, self.texts.pop(row.mode, {}))
+
+
 class Outlet:
     def __init__(
         self, runner: Any, hooks: list[LoggerHook], plan: Plan, resume: Mapping[str, Any] | None
@@ -46,7 +59,7 @@ class Outlet:
             elif type(hook).log is LoggerHook.log and "log" not in vars(hook):
                 raise ArgumentError(f"{type(hook).__name__} must implement log(runner)")
             else:
-                self._listeners.append((hook, Windows(total_steps=plan.total_steps)))
+                self._listeners.append(_Listener(hook, plan.total_steps))
         self.has_listeners = bool(self._listeners)
         for name, backend in zip(name_backends(backends), backends, strict=True):
             backend.name = name
@@ -69,13 +82,25 @@ class Outlet:
 
     def is_awaited(self, row: Scalars, *, by_anyone: bool) -> bool:
         """Whether this training row ends a window of a hook that needs it now."""
-        hooks = self._hooks if by_anyone else [hook for hook, _ in self._listeners]
+        hooks = self._hooks if by_anyone else [listener.hook for listener in self._listeners]
         return any(is_due(row, hook, self._total) for hook in hooks)
 
-    def show(self, row: Scalars, texts: Mapping[str, str]) -> None:
-        for hook, windows in self._listeners:
-            for complete in windows.add(row, hook) + windows.seal(hook):
-                hook.report(self._runner, complete, texts)
+    def record_text(self, text: Text) -> None:
+        self.run.record(text)
+        for listener in self._listeners:
+            listener.texts.setdefault(text.mode, {})[text.name] = text.text
+
+    def show(self, rows: list[Scalars], *, more_may_come: bool) -> None:
+        """With `more_may_come`, the newest row is kept for the rest of its step's values."""
+        for listener in self._listeners:
+            hook, windows = listener.hook, listener.windows
+            for row in rows:
+                is_timing = row.mode == "train" and not (row.schedule or row.values.keys() - TIMING)
+                if not is_timing or (windows.newest and windows.newest.mode == "train"):
+                    listener.report(self._runner, windows.add(row, hook))
+                    windows.late.discard("time")  # no row is worth a call of its own for that
+            if not more_may_come:
+                listener.report(self._runner, windows.seal(hook))
 
     def record_checkpoint(self, path: str, step: int, epoch: int | None, last: bool, best: bool) -> None:
         self.run.log_checkpoint(path, step, epoch=epoch, last=last, best=best, link=True)
@@ -84,9 +109,8 @@ class Outlet:
 
     def close(self, status: Status, error: BaseException | None) -> None:
         try:
-            for listener, windows in self._listeners:
-                for row in windows.finish(listener):
-                    listener.report(self._runner, row, {})
+            for listener in self._listeners:
+                listener.report(self._runner, listener.windows.finish(listener.hook))
             self._tell(lambda hook: hook.run_closing(self._runner, self.run, status))
         finally:
             self.run.close(status, error)

@@ -14,7 +14,7 @@ from loggers import notices
 from loggers.backends.base import CheckpointPolicy
 from loggers.backends.store import StoreBackend
 from loggers.errors import ArgumentError, is_installed, suggest
-from loggers.events import Checkpoint, Config, Event, Resume, Status
+from loggers.events import Checkpoint, Config, Event, Resume, Scalars, Status
 from loggers.hooks.outlet import runner_config
 from loggers.hooks.pavi_writer import StoreWriter
 from loggers.hooks.tracker import TrackerHook
@@ -107,6 +107,13 @@ class PaviLoggerHook(TrackerHook):
             return self._row.step
         is_by_epoch = self.by_epoch and self.get_mode(runner) == "val"
         return self.get_epoch(runner) if is_by_epoch else self.get_iter(runner)
+
+    def report(self, runner: Any, row: Scalars, texts: Mapping[str, str]) -> None:
+        if self._pavi is None:
+            self.writer.epoch = row.epoch
+        super().report(runner, row, texts)
+        if self._pavi is None:
+            self.writer.epoch = None
 
     def log(self, runner: Any) -> None:
         if tags := self.get_loggable_tags(runner, add_mode=False):

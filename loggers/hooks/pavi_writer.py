@@ -9,6 +9,7 @@ import os
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,13 @@ from loggers import notices, staging
 from loggers.backends.base import Context
 from loggers.backends.store import StoreBackend
 from loggers.errors import ArgumentError
-from loggers.events import Artifact, Checkpoint, Event, Scalars, Status
+from loggers.events import Artifact, Checkpoint, Event, Scalars, Status, Text
 from loggers.journal.folder import RunFolder
+from loggers.plain import to_name
+from loggers.ranks import global_rank
+from loggers.rows import RowMaker
 from loggers.run import Run
+from loggers.values import start_transfer
 
 
 class _ThroughJournal:
@@ -30,8 +35,14 @@ class _ThroughJournal:
     def __init__(self, run: Run, folder: RunFolder, destination: str | None) -> None:
         self.run, self._folder, self._destination = run, folder, destination
 
-    def send_row(self, mode: str, tags: Mapping[str, Any], step: int) -> None:
-        self.run.log(tags, step, mode=mode)
+    def send_row(self, event: Scalars | Text) -> None:
+        step = self.run.step
+        if isinstance(event, Scalars):
+            event.samples = 0.0  # it goes out as given, and leaves the runner's intervals alone
+            self.run.record(event, start_transfer(event))
+        else:
+            self.run.record(event)
+        self.run.step = step
 
     def send_file(self, artifact: Artifact, link: bool) -> None:
         file = staging.stage(self._folder, Path(artifact.file), link=link)
@@ -58,12 +69,10 @@ class _Directly:
         with self._lock:
             self._backend.write([replace(event, seq=next(self._seq), time=time.time())])
 
-    def send_row(self, mode: str, tags: Mapping[str, Any], step: int) -> None:
-        row = Scalars(mode=mode, step=step)
-        for tag, value in tags.items():
-            is_schedule = tag.partition("/")[0] in ("learning_rate", "momentum")
-            (row.schedule if is_schedule else row.values)[tag] = float(value)
-        self.send(row)
+    def send_row(self, event: Scalars | Text) -> None:
+        if isinstance(event, Scalars) and (transfer := start_transfer(event)):
+            transfer.finish()
+        self.send(event)
 
     def send_file(self, artifact: Artifact, link: bool) -> None:
         self.send(artifact)
@@ -73,18 +82,25 @@ class _Directly:
 
 
 class StoreWriter:
-    """`PaviLoggerHook.writer`. Calls that come before the run is open wait for it."""
+    """`PaviLoggerHook.writer`. Calls that come before the run is open wait for it; other ranks' are dropped."""
 
     def __init__(self) -> None:
         self._route: _ThroughJournal | _Directly | None = None
-        self._early: list[Callable[[], None]] = []
+        self._early: deque[Callable[[], None]] = deque(maxlen=None if global_rank() == 0 else 0)
+        self._rows = RowMaker()
+        self.epoch: int | None = None
+        """That of the row which the hook is logging."""
 
     def add_scalars(self, tag: str, values: Mapping[str, Any], iteration: int) -> None:
         """`tag` is the mode, such as "train"."""
         if self._route is None:
             self._early.append(functools.partial(self.add_scalars, tag, dict(values), iteration))
-        else:
-            self._route.send_row(tag, values, iteration)
+            return
+        step = self._rows.whole_number(iteration, "step", list(values), self._route.run.step) or 0
+        row = Scalars(mode=to_name(tag), step=step, epoch=self.epoch)
+        for event in self._rows.split(values, row, by_name=True):
+            if isinstance(event, Text) or event.values or event.schedule:
+                self._route.send_row(event)
 
     def add_snapshot_file(self, tag: str, snapshot_file_path: str | os.PathLike[str], iteration: int) -> None:
         """Store a checkpoint that `hookline pull --step` finds at `iteration`."""
@@ -145,7 +161,7 @@ class StoreWriter:
             for event in inline_head:
                 route.send(event)
         while self._early:
-            self._early.pop(0)()
+            self._early.popleft()()
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
         """As an artifact, since only those can be sent to one destination whatever its policy."""

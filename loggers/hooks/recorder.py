@@ -38,7 +38,6 @@ class Recorder:
         self._rows = RowMaker()
         self._optimizers = OptimizersReader()
         self._queue: deque[tuple[Scalars, Transfer | None]] = deque()
-        self._texts: dict[str, str] = {}
         self._train_means, self._val_means = Means(), Means()
         self._val_batches: deque[tuple[Scalars, Transfer | None]] = deque()
         self._phase_names: set[str] = set()
@@ -74,8 +73,11 @@ class Recorder:
             position.epoch_step, position.epoch_steps = runner.inner_iter + 1, _length(runner.data_loader)
 
     def record_outputs(self, outputs: Mapping[str, Any]) -> None:
-        values, loss = outputs.get("log_vars") or {}, outputs.get("loss")
-        if "loss" not in values and (isinstance(loss, int | float) or getattr(loss, "ndim", None) == 0):
+        values, loss = outputs.get("log_vars"), outputs.get("loss")
+        if values is None:
+            values = {}
+        is_scalar = isinstance(loss, int | float) or getattr(loss, "ndim", None) == 0
+        if is_scalar and hasattr(values, "keys") and "loss" not in values:
             values = {**values, "loss": loss}
         samples = self._rows.weight(outputs.get("num_samples", 1))
         self._runner.log_buffer.update(values, samples)
@@ -111,7 +113,7 @@ class Recorder:
 
     def train_means(self) -> dict[str, float]:
         """Collective. The means of the training phase so far."""
-        self._flush()
+        self.flush()
         return reduce_means(self._train_means).result()
 
     def record_evaluation(self, metrics: Mapping[str, Any]) -> None:
@@ -133,7 +135,7 @@ class Recorder:
 
     def state_dict(self) -> dict[str, Any]:
         """Collective. Journals the current step first, so that a kill after the save leaves no gap."""
-        self._flush()
+        self.flush()
         means = reduce_means(self._train_means) if self._is_distributed else self._train_means
         state = {
             "run": self._outlet.run.state_dict() if self._outlet else self._resume,
@@ -159,28 +161,30 @@ class Recorder:
             was_distributed, self._is_distributed = self._is_distributed, False
             for row, transfer in self._queue if was_distributed else ():
                 outlet.run.record(row, transfer)
+            if (
+                self._runner.mode == "val"
+            ):  # `flush` then takes nothing, but `after_run` may have left results
+                self._take_output()
             if self._has_outputs or not self._in_step:
-                self._flush()
+                self.flush()
         finally:
             self._outlet, self._resume = None, outlet.run.state_dict()
             self._queue.clear()
             outlet.close(status, error)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Collective. Journal all that is owed."""
         self._take_step()
-        self._drain(now=True)
+        self._drain(now=True, more_may_come=self._in_step)
 
     def _take_step(self) -> None:
         """Queue what the step has logged so far. A later call queues the rest as a second row of that step."""
         buffer = self._runner.log_buffer
-        values: dict[str, Any] = {}
         if self._runner.mode == "val":
             return
         if buffer.output and not buffer.ready:
             buffer.update(buffer.take_output())
-        if self._position.step > 0:
-            for update, _ in buffer.take_updates():
-                values.update(update)
+        values = buffer.take_step() if self._position.step > 0 else {}
         is_first, self._has_outputs = self._has_outputs, False
         if values or is_first:
             row = replace(self._position, values={}, schedule=dict(self._schedule) if is_first else {})
@@ -194,7 +198,8 @@ class Recorder:
 
     def _take_val_batches(self, *, wait: bool = False) -> None:
         for values, count in self._runner.log_buffer.take_updates():
-            row = Scalars(mode="val", step=self._position.step, samples=self._rows.weight(count))
+            step, epoch = self._position.step, self._position.epoch
+            row = Scalars(mode="val", step=step, epoch=epoch, samples=self._rows.weight(count))
             self._fill(row, {name: value for name, value in values.items() if name not in TIMING})
             self._val_batches.append((row, start_transfer(row)))
         for row in _arrived(self._val_batches, wait):
@@ -219,9 +224,7 @@ class Recorder:
             return
         for event in self._rows.split(values, row, by_name=False):
             if isinstance(event, Text) and self._outlet:
-                if self._outlet.has_listeners:
-                    self._texts[event.name] = event.text
-                self._outlet.run.record(event)
+                self._outlet.record_text(event)
 
     def _enqueue(self, row: Scalars) -> None:
         row.time, transfer = time.time(), start_transfer(row)
@@ -229,7 +232,7 @@ class Recorder:
         if self._outlet and not self._is_distributed:
             self._outlet.run.record(row, transfer)
 
-    def _drain(self, *, now: bool) -> None:
+    def _drain(self, *, now: bool, more_may_come: bool = False) -> None:
         outlet = self._outlet
         must_exchange = outlet is not None and self._is_distributed
         if must_exchange and not now:
@@ -238,14 +241,14 @@ class Recorder:
         for row in rows:
             if row.mode == "train":
                 self._train_means.add(row.values, row.samples)
-        if outlet is None or not (must_exchange or outlet.has_listeners):
+        if outlet is None:
             return
-        for row in reduce_rows(rows) if must_exchange else rows:
-            if must_exchange:
+        if must_exchange:
+            rows = reduce_rows(rows)
+            for row in rows:
                 outlet.run.record(row)
-            if outlet.has_listeners and (row.schedule or row.values.keys() - TIMING or row.mode != "train"):
-                outlet.show(row, self._texts if row.mode != "train" else {})
-        self._texts = {}
+        if outlet.has_listeners:
+            outlet.show(rows, more_may_come=more_may_come)
 
 
 def _arrived(queue: deque[tuple[Scalars, Transfer | None]], wait: bool) -> list[Scalars]:

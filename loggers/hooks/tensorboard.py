@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from loggers.backends.tensorboard import (
     claim_directory,
     hparams_of,
 )
-from loggers.events import Status
+from loggers.events import Scalars, Status
 from loggers.hooks.outlet import runner_config
 from loggers.hooks.tracker import TrackerHook
 from loggers.journal.writer import new_run_id
@@ -51,9 +52,20 @@ class TensorboardLoggerHook(TrackerHook):
         root = Path(self.log_dir or os.path.join(runner.work_dir or ".", "tf_logs"))
         directory = claim_directory(root, memory.setdefault("owner", new_run_id()))
         self.writer = SummaryWriter(str(directory), purge_step=runner.iter and runner.iter + 1)
+        # The purge also takes a validation that preceded the checkpoint, since that is shown one step later.
+        self._memory = memory
+        self._pending = {step: tags for step, tags in memory.get("waiting", ()) if step > runner.iter}
         self.writer.add_custom_scalars(LAYOUT)
         if config := runner_config(runner):
             self.writer.add_hparams(hparams_of(config), {}, run_name=".")
+
+    def report(self, runner: Any, row: Scalars, texts: Mapping[str, str]) -> None:
+        super().report(runner, row, texts)
+        if self._is_open:
+            self._memory["waiting"] = [
+                (int(step), {tag: value for tag, value in tags.items() if type(value) in (float, str)})
+                for step, tags in self._pending.items()
+            ]
 
     def write_inline(self, tags: dict[str, Any], step: int) -> None:
         for tag, value in tags.items():

@@ -30,6 +30,17 @@ def files_ending_in(work_dir: str | None, suffixes: str | Sequence[str]) -> list
     return sorted(path for path in files if path.name.endswith(endings) and path.is_file())
 
 
+def _check_out_dir(out_dir: str | os.PathLike[str]) -> None:
+    """Nothing is copied before the run's end, which is late to learn of a mistyped scheme or a missing package."""
+    import fsspec
+
+    try:
+        for link in os.fspath(out_dir).split("::"):
+            fsspec.get_filesystem_class(fsspec.core.split_protocol(link)[0] or "file")
+    except (TypeError, ValueError, ImportError) as error:
+        raise ArgumentError(f"TextLoggerHook: out_dir must be a folder or an fsspec URL: {error}") from error
+
+
 class TextLoggerHook(LoggerHook):
     """Console lines through `runner.logger`, and `<work dir>/<timestamp>.log.json`. Always written at once.
 
@@ -52,6 +63,8 @@ class TextLoggerHook(LoggerHook):
         super().__init__(interval, ignore_last, reset_flag, by_epoch)
         if out_dir is None and file_client_args is not None:
             raise ArgumentError("TextLoggerHook: file_client_args needs out_dir")
+        if out_dir is not None:
+            _check_out_dir(out_dir)
         self.interval_exp_name = interval_exp_name
         self.out_dir = out_dir
         self.out_suffix = out_suffix
@@ -69,7 +82,9 @@ class TextLoggerHook(LoggerHook):
             file=runner.work_dir and os.path.join(runner.work_dir, f"{runner.timestamp}.log.json"),
             banner=f"Exp name: {name}" if name else "",
             banner_interval=self.interval_exp_name,
-            **self._cadence(),
+            interval=self.interval,
+            by_epoch=self.by_epoch and runner.by_epoch,
+            ignore_last=self.ignore_last,
         )
         self._backend.print_line = runner.logger.info
 

@@ -64,7 +64,7 @@ class TrackerHook(LoggerHook):
         self._backend: Backend | None = None
         self._is_open = False
         self._rest_until = 0.0
-        self._pending: tuple[int, dict[str, Any]] | None = None
+        self._pending: dict[int, dict[str, Any]] = {}
         self._sent: tuple[int, set[str]] = (-1, set())
         self._final_checkpoint: tuple[str, int, list[str]] | None = None
 
@@ -99,6 +99,12 @@ class TrackerHook(LoggerHook):
         if self.is_inline and global_rank() == 0:
             self._open(runner)
 
+    def teardown(self, runner: Any, status: Status) -> None:
+        # Left open by a failure before the first step, the tracker's run would swallow the next one.
+        if self._is_open and runner.recorder.run is None:
+            self._is_open = False
+            self._try(lambda: self.close_inline(runner, status))
+
     def backend_for(self, runner: Any) -> Backend | None:
         self._backend = None if self._is_open or self.is_inline else self.make_backend(**self._common())
         return self._backend
@@ -114,15 +120,15 @@ class TrackerHook(LoggerHook):
     def log(self, runner: Any) -> None:
         step, is_training = self.get_iter(runner), self.get_mode(runner) == "train"
         tags = self.get_loggable_tags(runner, allow_text=self.takes_text)
-        if self._pending and self._pending[0] == step:
-            earlier = self._pending[1]
-            tags = earlier | tags if is_training else tags | earlier
-        else:
-            self._send_pending()
-        self._pending = (step, tags)
+        # A stop can still end a window at the step that training has reached.
+        reached = step - bool(self._row and self._row.between_steps)
+        for other in sorted(self._pending.keys() - {reached, reached + 1}):
+            self._send(other)
+        earlier = self._pending.get(step, {})
+        self._pending[step] = earlier | tags if is_training else tags | earlier
         # A validation row waits, in case a training row brings another LR to its step.
         if is_training and not self.commits_steps:
-            self._send_pending()
+            self._send(step)
 
     def checkpoint_recorded(self, runner: Any, path: str, step: int, tags: list[str]) -> None:
         if self._backend is None and self.checkpoints in tags:
@@ -136,7 +142,8 @@ class TrackerHook(LoggerHook):
             return
         self._rest_until = 0.0
         if self._open(runner):
-            self._send_pending()
+            for step in sorted(self._pending):
+                self._send(step)
             if final := self._final_checkpoint:
                 self._try(lambda: self.upload_inline(*final))
             self._is_open, self._final_checkpoint = False, None
@@ -161,14 +168,13 @@ class TrackerHook(LoggerHook):
         if not self._is_open:
             twins = [hook for hook in runner.hooks if type(hook) is type(self)]
             key = f"{type(self).__name__}.{twins.index(self) if self in twins else 0}"
+            self._sent = (-1, set())
             memory = runner.recorder.memory.setdefault(key, {})
             self._is_open = self._try(lambda: self.open_inline(runner, memory))
         return self._is_open
 
-    def _send_pending(self) -> None:
-        if self._pending is None:
-            return
-        (step, tags), self._pending = self._pending, None
+    def _send(self, step: int) -> None:
+        tags = self._pending.pop(step)
         sent = self._sent[1] if self._sent[0] == step else set()
         self._sent = (step, sent | tags.keys())
         if fresh := {tag: value for tag, value in tags.items() if tag not in sent}:

@@ -134,3 +134,14 @@ def test_two_optimizers_logged_apart_at_one_step_both_arrive():
         ["learning_rate/g"],
         ["learning_rate/d"],
     ]
+
+
+def test_the_second_call_at_a_step_may_give_the_samples_and_the_epoch():
+    rows = [train(1, x=0.0), train(1, 3, length=2, loss=1.0), train(2, x=0.0), train(2, length=2, loss=5.0)]
+    (row,) = deliver(rows, interval=2)
+    assert (row.values["loss"], row.epoch) == (2.0, 1)
+
+
+def test_a_window_that_a_stop_ends_after_two_validations_has_the_only_lr_at_its_step():
+    rows = [train(1), val(1, a=1.0), train(2), val(2, a=2.0)]
+    assert points(rows, "learning_rate", interval=10) == [(2, 1 / 2), (3, -1.0)]

@@ -1,14 +1,18 @@
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from loggers import ArgumentError, LoggerHook, read_run
 from loggers.errors import MissingPackageError
 from runner import (
+    CheckpointHook,
     EpochBasedRunner,
     EvalHook,
     Hook,
@@ -33,6 +37,21 @@ class Collector(LoggerHook):
 
     def points(self, tag):
         return [(step, tags[tag]) for _, step, tags in self.rows if tag in tags]
+
+
+class Updating(Hook):
+    """Makes the `log_buffer.update` calls that `updates(step)` lists."""
+
+    def __init__(self, updates, priority="NORMAL"):
+        self.updates, self.priority = updates, priority
+
+    def after_train_iter(self, runner):
+        for arguments in self.updates(runner.iter + 1):
+            runner.log_buffer.update(*arguments)
+
+
+def json_rows(hook):
+    return [json.loads(line) for line in Path(hook.json_log_path).read_text().splitlines()]
 
 
 def evaluation(**options):
@@ -172,6 +191,7 @@ def test_a_backends_name_works_as_a_hook_type():
     ("make", "message"),
     [
         (lambda: TextLoggerHook(interval=0), "interval must be a positive integer"),
+        (lambda: TextLoggerHook(out_dir="s4://bucket"), "out_dir must be a folder or an fsspec URL.*s4"),
         (lambda: MlflowLoggerHook(checkpoints="latest"), "'last', 'best', 'all' or None"),
         (lambda: MlflowLoggerHook(exp_nme="x"), "Did you mean 'exp_name'"),
         (lambda: TensorboardLoggerHook(delivery="thread"), "'process' or 'inline'"),
@@ -214,3 +234,109 @@ def test_the_log_buffer_does_not_keep_what_it_cannot_log():
     buffer = LogBuffer()
     buffer.update({"logits": torch.ones(3), "loss": torch.tensor(1.0)})
     assert buffer.val_history == {"loss": [1.0]}
+
+
+def test_short_epochs_of_a_loader_without_a_length_each_get_a_row():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(range(3))
+
+    make_runner(hook := Collector(), max_epochs=3).run([DataLoader(Stream())], [("train", 1)])
+    assert hook.points("train/loss") == [(3, 1.0), (6, 1.0), (9, 1.0)]
+
+
+def test_the_json_log_counts_iterations_through_the_run_unless_by_epoch():
+    hook = TextLoggerHook(by_epoch=False, interval=2)
+    make_runner(hook, max_epochs=2).run([DataLoader(range(3))], [("train", 1)])
+    assert [(row["epoch"], row["iter"]) for row in json_rows(hook)] == [(1, 2), (2, 4), (2, 6)]
+
+
+def test_the_iteration_runners_validation_lines_name_the_iteration(caplog):
+    runner = make_runner(TextLoggerHook(), evaluation(interval=2), cls=IterBasedRunner, max_iters=4)
+    runner.run([DataLoader(range(9))], [("train", 1)])
+    assert [line.split("\t")[0] for line in caplog.messages if "mAP" in line] == [
+        "Iter(val) [2]",
+        "Iter(val) [4]",
+    ]
+
+
+def test_a_training_text_comes_with_its_window_and_not_with_a_validation():
+    hook, notes = Collector(interval=2), Updating(lambda step: [({"note": f"at {step}"},)])
+    runner = make_runner(hook, notes, evaluation(interval=3, by_epoch=False), max_epochs=1)
+    runner.run([DataLoader(range(4))], [("train", 1)])
+    assert (hook.points("train/note"), hook.points("val/note")) == ([(2, "at 2"), (4, "at 4")], [])
+
+
+def test_a_checkpoint_neither_splits_a_hooks_row_nor_costs_a_line_its_time():
+    hook, text = Collector(interval=2), TextLoggerHook(interval=2)
+    late, saving = Updating(lambda step: [({"late": step},)], "LOW"), CheckpointHook(2, by_epoch=False)
+    runner = make_runner(hook, text, late, saving, cls=IterBasedRunner, max_iters=4)
+    runner.register_timer_hook({"type": "IterTimerHook"})
+    runner.run([DataLoader(range(9))], [("train", 1)])
+    assert [(step, tags["train/loss"], tags["train/late"]) for _, step, tags in hook.rows] == [
+        (2, 0.5, 1.5),
+        (4, 2.5, 3.5),
+    ]
+    assert ["time" in row for row in json_rows(text) if "loss" in row] == [True, True]
+
+
+def test_a_name_updated_twice_in_one_step_is_averaged():
+    hook, critic = Collector(), Updating(lambda step: [({"d": 1.0, "s": "a"}, 1), ({"d": 5.0, "s": "b"}, 3)])
+    make_runner(hook, critic, max_epochs=1).run([DataLoader([1])], [("train", 1)])
+    assert (hook.points("train/d"), hook.points("train/s")) == ([(1, 4.0)], [(1, "b")])
+
+
+def test_results_left_in_the_buffer_after_a_final_val_phase_are_logged():
+    class FinalTest(Hook):
+        def after_run(self, runner):
+            runner.log_buffer.output["final"], runner.log_buffer.ready = 0.5, True
+
+    make_runner(Collector(), FinalTest(), max_epochs=1).run([DataLoader([1])] * 2, [("train", 1), ("val", 1)])
+    assert read_run("w").scalars("val/final") == ([1], [0.5])
+
+
+def test_optimizers_may_come_in_any_mapping():
+    runner = make_runner(hook := Collector(), max_epochs=1)
+    runner.optimizer = MappingProxyType({"critic": runner.optimizer})
+    runner.run([DataLoader([1])], [("train", 1)])
+    assert hook.points("learning_rate/critic") == [(1, 0.1)]
+
+
+@pytest.mark.parametrize("log_vars", [[1.0], torch.ones(2)])
+def test_log_vars_that_are_not_a_dict_are_named_in_the_error(log_vars):
+    class Careless(Counting):
+        def train_step(self, batch, optimizer=None):
+            return {"loss": 1.0, "log_vars": log_vars}
+
+    with pytest.raises(ArgumentError, match="log_vars must be a dict"):
+        make_runner(model=Careless(), max_epochs=1).run([DataLoader([1])], [("train", 1)])
+
+
+STOPPED_ON_TWO_RANKS = """
+import sys
+
+import torch
+from torch.utils.data import DataLoader
+
+from runner import TextLoggerHook
+from tests.support.counting import make_runner
+from tests.support.training import probe
+
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", sys.argv[2], rank=rank, world_size=2)
+runner = make_runner(TextLoggerHook(interval=500), max_epochs=1)
+probe(runner, "after_train_iter", lambda runner: runner.request_stop())
+runner.run([DataLoader([10 * rank] * 1000)], [("train", 1)])
+"""
+
+
+def test_the_steps_before_an_early_stop_are_averaged_over_the_ranks():
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    command, meeting = [sys.executable, "-c", STOPPED_ON_TWO_RANKS], (Path.cwd() / "meeting").as_uri()
+    ranks = [subprocess.Popen([*command, rank, meeting], env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert set(read_run("w").scalars("train/loss")[1]) == {5.0}

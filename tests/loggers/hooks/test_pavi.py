@@ -14,6 +14,7 @@ from loggers.errors import ArgumentError, MissingPackageError
 from loggers.store import Store
 from loggers.store.verify import verify
 from runner import EpochBasedRunner, IterBasedRunner, load_checkpoint
+from tests.support.counting import make_runner
 
 STEPS_PER_EPOCH = 3
 
@@ -236,3 +237,26 @@ def test_graphs_need_their_extra(mocker):
     mocker.patch.dict(sys.modules, onnxruntime=None)
     with pytest.raises(MissingPackageError, match="pip install onnx"):
         PaviLoggerHook(add_graph=True)
+
+
+def test_the_writers_training_rows_arrive_as_given_and_leave_the_means_alone(delivery, caplog):
+    class Extra(PaviLoggerHook):
+        def after_train_iter(self, runner):
+            self.writer.add_scalars("train", {"x": runner.iter, "bad": None}, runner.iter + 1)
+
+    runner = make_runner(Extra(interval=2, delivery=delivery), max_epochs=2)
+    runner.run([DataLoader([1, 1, 1, 5], 3)], [("train", 1)])
+    record = stored()[1]
+    assert record.scalars("train/x") == ([1, 2, 3, 4], [0, 1, 2, 3])
+    assert record.scalars("train/loss") == ([2, 4], [2.0, 2.0])
+    assert record.series("train/loss").epochs.tolist() == [1, 2]
+    assert "'bad' at step 1 was not logged" in caplog.text
+
+
+def test_a_subclass_can_choose_the_step():
+    class InSamples(PaviLoggerHook):
+        def get_step(self, runner):
+            return 100 * super().get_step(runner)
+
+    make_runner(InSamples(), max_epochs=1).run([DataLoader([1, 3])], [("train", 1)])
+    assert stored()[1].scalars("train/loss") == ([200], [2.0])

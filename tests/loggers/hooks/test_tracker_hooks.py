@@ -16,6 +16,7 @@ from runner import (
     CheckpointHook,
     EvalHook,
     Hook,
+    IterBasedRunner,
     MlflowLoggerHook,
     PaviLoggerHook,
     TensorboardLoggerHook,
@@ -153,3 +154,42 @@ def test_an_inline_sdk_error_does_not_end_training(client, mocker, caplog):
     fit(make_runner(MlflowLoggerHook(log_model=False, interval=1, delivery="inline"), max_epochs=2))
     assert caplog.text.count("failed inline") == 1
     assert len(read_run("w").scalars("train/loss")[0]) == 6
+
+
+def test_a_failure_before_the_first_step_ends_an_inline_run(client):
+    class Broken(Hook):
+        def before_run(self, runner):
+            raise RuntimeError("a bad config")
+
+    with pytest.raises(RuntimeError, match="a bad config"):
+        fit(make_runner(MlflowLoggerHook(delivery="inline"), Broken(), max_epochs=1))
+    assert (mlflow.active_run(), [run.info.status for run in mlflow_runs(client)]) == (None, ["FAILED"])
+
+
+def test_an_inline_hook_serves_a_second_run_in_full():
+    hook = TensorboardLoggerHook(delivery="inline")
+    for value in (1, 2):
+        make_runner(hook, max_epochs=1).run([DataLoader([value])], [("train", 1)])
+    assert sorted(tensorboard_points("w/tf_logs")["train/loss"]) == [(1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize("delivery", ["process", "inline"])
+def test_a_failure_between_validations_leaves_one_lr_at_each_step(delivery):
+    class Failing(Hook):
+        def before_train_iter(self, runner):
+            runner.optimizer.param_groups[0]["lr"] = 1 / (2 - runner.iter)
+
+    hook = TensorboardLoggerHook(delivery=delivery)
+    with pytest.raises(ZeroDivisionError):
+        fit(make_runner(hook, Failing(), cls=IterBasedRunner, max_iters=5))
+    assert tensorboard_points("w/tf_logs")["learning_rate"] == [(2, 1.0), (3, 1.0)]
+
+
+@pytest.mark.parametrize("priority", ["HIGH", "LOW"])
+def test_an_inline_resume_keeps_the_evaluation_of_the_checkpoints_epoch_once(priority):
+    for epochs in (1, 2):
+        runner = make_runner(TensorboardLoggerHook(delivery="inline"), CheckpointHook(1), max_epochs=epochs)
+        runner.register_hook(EvalHook(DataLoader(Scored()), test_fn=lambda model, loader: [0]), priority)
+        runner.auto_resume()
+        fit(runner)
+    assert tensorboard_view("w/tf_logs")["val/mAP"] == [(4, 0.5), (7, 0.5)]
