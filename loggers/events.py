@@ -74,7 +74,7 @@ class Scalars(BaseEvent, kw_only=True):
     schedule: dict[str, float] = {}
     """LR and momentum, by tag."""
     samples: float = 1.0
-    """The row's weight in a mean."""
+    """The row's weight in a mean. A row with 0 is delivered as it is, and stays out of every mean."""
     epoch_step: int | None = None
     epoch_steps: int | None = None
     between_steps: bool = False

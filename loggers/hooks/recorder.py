@@ -161,9 +161,8 @@ class Recorder:
             was_distributed, self._is_distributed = self._is_distributed, False
             for row, transfer in self._queue if was_distributed else ():
                 outlet.run.record(row, transfer)
-            if (
-                self._runner.mode == "val"
-            ):  # `flush` then takes nothing, but `after_run` may have left results
+            # `flush` takes nothing in val mode, but `after_run` may have left results.
+            if self._runner.mode == "val":
                 self._take_output()
             if self._has_outputs or not self._in_step:
                 self.flush()
