@@ -9,7 +9,7 @@ from typing import Any
 
 from loggers import notices
 from loggers.events import Scalars, Text
-from loggers.plain import clean
+from loggers.plain import clean, to_name
 from loggers.secrets import redact_text
 from loggers.values import to_number
 
@@ -78,7 +78,7 @@ class RowMaker:
 
 def _leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        name = prefix + clean(str.__str__(key) if isinstance(key, str) else str(key))
+        name = prefix + to_name(key)
         if type(value) is not float and isinstance(value, Mapping) and prefix.count("/") < 16:
             yield from _leaves(value, name + "/")
         else:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from loggers.charts.curves import Curve, Detail, Marks, Subject
 from loggers.charts.panels import PALETTE, Panel
 
+INK, MUTED, GRID = "#1c2330", "#667085", "#e7eaf0"
+
 
 @dataclass(frozen=True)
 class Stroke:

@@ -14,9 +14,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from loggers import notices
 from loggers.charts.curves import Line
-from loggers.charts.figure import Figure, Plot, Stroke, format_number
+from loggers.charts.figure import GRID, INK, MUTED, Figure, Plot, Stroke, format_number
 
-_INK, _MUTED, _GRID = "#1c2330", "#667085", "#e7eaf0"
 _DASHES: tuple[Any, ...] = ("-", (0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (10, 3)))
 _WARMUP: dict[str, Any] = {"linestyle": (0, (1, 2)), "linewidth": 1}
 _RESUME: dict[str, Any] = {"linestyle": (0, (6, 3)), "linewidth": 1}
@@ -28,14 +27,14 @@ _STYLE: dict[Any, Any] = {
     "text.usetex": False,
     "svg.fonttype": "none",
     "font.size": 9,
-    "text.color": _INK,
-    "axes.edgecolor": _GRID,
-    "axes.labelcolor": _MUTED,
+    "text.color": INK,
+    "axes.edgecolor": GRID,
+    "axes.labelcolor": MUTED,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.spines.left": False,
-    "xtick.color": _MUTED,
-    "ytick.color": _MUTED,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
     "legend.frameon": False,
 }
 
@@ -61,7 +60,7 @@ def render(figure: Figure, file_format: str) -> bytes:
 
 def _draw_plot(axes: Axes, plot: Plot, first: bool, last: bool) -> None:
     axes.set_title(plot.title, loc="left", fontsize=10, fontweight="bold")
-    axes.grid(color=_GRID, linewidth=0.8)
+    axes.grid(color=GRID, linewidth=0.8)
     axes.tick_params(length=0, which="both")
     axes.margins(x=0.005, y=0.08)
     for number, stroke in enumerate(plot.strokes):
@@ -88,8 +87,7 @@ def _draw_plot(axes: Axes, plot: Plot, first: bool, last: bool) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format_number(value)))
     if groups := plot.dashes:
         keys = {
-            name: {"color": _MUTED, "linestyle": _DASHES[dash % len(_DASHES)]}
-            for name, dash in groups.items()
+            name: {"color": MUTED, "linestyle": _DASHES[dash % len(_DASHES)]} for name, dash in groups.items()
         }
         _legend(
             axes, keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handlelength=3
@@ -123,7 +121,7 @@ def _mark_keys(figure: Figure) -> dict[str, dict[str, Any]]:
         "checkpoint": (_CHECKPOINT, any(stroke.marks.checkpoints for stroke in figure.plots[-1].strokes)),
         "NaN or Inf": (_NOT_FINITE, any(stroke.curve.not_finite for stroke in strokes)),
     }
-    return {name: {"color": _MUTED, **style} for name, (style, used) in kinds.items() if used}
+    return {name: {"color": MUTED, **style} for name, (style, used) in kinds.items() if used}
 
 
 def _legend(owner: Axes | Canvas, keys: dict[str, dict[str, Any]], **placement: Any) -> None:

@@ -10,17 +10,16 @@ from typing import Any
 import plotly.io
 
 from loggers.charts.curves import Line
-from loggers.charts.figure import Figure, Plot, Stroke
+from loggers.charts.figure import GRID, INK, MUTED, Figure, Plot, Stroke
 
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-_MUTED = "#667085"
-_GRID = {"gridcolor": "#e7eaf0", "zeroline": False}
+_GRID_LINES = {"gridcolor": GRID, "zeroline": False}
 _CURSOR = {
     "showspikes": True,
     "spikemode": "across",
     "spikethickness": 1,
     "spikedash": "solid",
-    "spikecolor": _MUTED,
+    "spikecolor": MUTED,
 }
 _CONFIG = {
     "responsive": True,
@@ -36,12 +35,12 @@ def render(figure: Figure) -> bytes:
     layout: Spec = {
         "height": 130 + 210 * count,
         "margin": {"t": 30, "b": 50},
-        "font": {"family": "system-ui, sans-serif", "color": "#1c2330"},
+        "font": {"family": "system-ui, sans-serif", "color": INK},
         "hovermode": "x",
         "hoversubplots": "axis",
         "hoverlabel": {"namelength": -1, "bgcolor": "white", "font": {"size": 11}},
         "grid": {"rows": count, "columns": 1},
-        "xaxis": {**_GRID, **_CURSOR, "title": {"text": figure.axis_title}},
+        "xaxis": {**_GRID_LINES, **_CURSOR, "title": {"text": figure.axis_title}},
         "annotations": [],
         "shapes": [],
     }
@@ -51,7 +50,7 @@ def render(figure: Figure) -> bytes:
         suffix = str(row + 1) if row else ""
         top = 1 - (row + _TITLE_SHARE) / count
         layout[f"yaxis{suffix}"] = {
-            **_GRID,
+            **_GRID_LINES,
             "domain": [max(0.0, 1 - (row + 1) / count), top],
             "type": "log" if plot.log else "linear",
             "exponentformat": "e",
@@ -70,7 +69,7 @@ def render(figure: Figure) -> bytes:
             for name, shape in _marks(stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1):
                 layout["shapes"].append(shape)
                 styles[name] = shape["line"]
-    traces += [_key(name, line | {"color": _MUTED}) | {"legendgroup": ""} for name, line in styles.items()]
+    traces += [_key(name, line | {"color": MUTED}) | {"legendgroup": ""} for name, line in styles.items()]
     page: str = plotly.io.to_html(
         {"data": traces, "layout": layout},
         config=_CONFIG,

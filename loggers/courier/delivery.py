@@ -14,9 +14,8 @@ from loggers.courier.router import Router
 from loggers.errors import BlockedError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
 from loggers.journal.folder import RunFolder
-from loggers.journal.reader import is_live, read_chunk, read_starts, surviving_steps
+from loggers.journal.reader import CHUNK_BYTES, is_live, read_chunk, read_starts, surviving_steps
 
-_CHUNK_BYTES = 256 << 10
 _UPLOAD_RETRY_SECONDS = 10.0
 
 
@@ -78,8 +77,8 @@ class Delivery:
     def _read(self) -> bool:
         cursor = self.cursor
         was_live = is_live(self._folder, cursor.attempt)
-        chunk = read_chunk(self._folder.journal(cursor.attempt), cursor.offset, _CHUNK_BYTES)
-        self._has_read_all = was_live and chunk.end - cursor.offset < _CHUNK_BYTES
+        chunk = read_chunk(self._folder.journal(cursor.attempt), cursor.offset)
+        self._has_read_all = was_live and chunk.end - cursor.offset < CHUNK_BYTES
         if chunk.end > cursor.offset:
             # A copy of a live run looks killed. If the rest is copied later, delivery goes on.
             cursor.offset, cursor.ending, cursor.closed = chunk.end, None, False
