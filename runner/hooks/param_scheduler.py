@@ -118,7 +118,8 @@ class ParamSchedulerHook(PeriodicHook):
 
     def after_train_iter(self, runner: Any) -> None:
         super().after_train_iter(runner)
-        self._feed(self._monitor.after_train_iter(runner))
+        if self._plateaus:
+            self._feed(self._monitor.after_train_iter(runner))
 
     def after_train_epoch(self, runner: Any) -> None:
         super().after_train_epoch(runner)
