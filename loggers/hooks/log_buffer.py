@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from loggers.errors import ArgumentError
@@ -25,11 +25,11 @@ class LogBuffer:
 
     @property
     def val_history(self) -> dict[str, list[Any]]:
-        return {name: [value for value, _ in pairs] for name, pairs in self._by_name().items()}
+        return {name: [value for value, _ in pairs] for name, pairs in _by_name(self._history).items()}
 
     @property
     def n_history(self) -> dict[str, list[float]]:
-        return {name: [count for _, count in pairs] for name, pairs in self._by_name().items()}
+        return {name: [count for _, count in pairs] for name, pairs in _by_name(self._history).items()}
 
     def update(self, vars: Mapping[str, Any], count: float = 1) -> None:
         if type(vars) is not dict and not isinstance(vars, Mapping):
@@ -51,7 +51,7 @@ class LogBuffer:
         """Put the weighted mean of each name's latest `n` values in `output`; 0 means all."""
         if n < 0:
             raise ArgumentError(f"n must be 0 or more, not {n}")
-        for name, pairs in self._by_name().items():
+        for name, pairs in _by_name(self._history).items():
             numbers = [(float(value), count) for value, count in pairs[-n:]]
             if weight := sum(count for _, count in numbers):
                 mean = sum(value * count for value, count in numbers) / weight
@@ -80,8 +80,7 @@ class LogBuffer:
             row.update(values)
             size += len(values)
         if size > len(row):
-            for name in row:
-                pairs = [(values[name], count) for values, count in updates if name in values]
+            for name, pairs in _by_name(updates).items():
                 if len(pairs) > 1:
                     row[name] = _mean_or_last(pairs)
         return row
@@ -93,12 +92,13 @@ class LogBuffer:
         self.clear_output()
         return written
 
-    def _by_name(self) -> dict[str, list[tuple[Any, float]]]:
-        pairs: dict[str, list[tuple[Any, float]]] = {}
-        for values, count in self._history:
-            for name, value in values.items():
-                pairs.setdefault(name, []).append((value, count))
-        return pairs
+
+def _by_name(updates: Iterable[Update]) -> dict[str, list[tuple[Any, float]]]:
+    pairs: dict[str, list[tuple[Any, float]]] = {}
+    for values, count in updates:
+        for name, value in values.items():
+            pairs.setdefault(name, []).append((value, count))
+    return pairs
 
 
 def _mean_or_last(pairs: list[tuple[Any, float]]) -> Any:
