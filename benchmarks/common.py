@@ -11,8 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loggers import notices
-from loggers.offline import OFFLINE_ENVIRONMENT
+from loggers._util import notices
+from loggers._util.offline import OFFLINE_ENVIRONMENT
 
 ROOT = Path(__file__).parents[1]
 NAMES = ["loss", *(f"metric_{index}" for index in range(9))]

@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import dashboard_data as data
-from loggers.offline import OFFLINE_ENVIRONMENT
+from loggers._util.offline import OFFLINE_ENVIRONMENT
 from tests.support.browser import chromium
 
 PATIENCE_SECONDS = 600

@@ -6,7 +6,7 @@ import time
 
 from benchmarks.common import NAMES, new_database, rows, scratch
 from loggers import MlflowBackend, Run, TensorboardBackend
-from loggers.courier.delivery import Delivery
+from loggers.delivery.from_journal import Delivery
 from loggers.journal.folder import RunFolder
 from tests.support.readback import mlflow_points, mlflow_runs, tensorboard_points
 

@@ -9,7 +9,7 @@ import time
 from benchmarks.common import median_of, new_database, rows, run_peer, scratch, verify
 from benchmarks.peer_loggers import BLOCK
 from loggers import MlflowBackend, Run, StoreBackend
-from loggers.courier.cursor import read_cursor
+from loggers.delivery.cursor import read_cursor
 from loggers.journal.folder import RunFolder
 from tests.support.loopback import wait_until
 

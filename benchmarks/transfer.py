@@ -24,8 +24,8 @@ from pathlib import Path
 
 import psutil
 
-from loggers.digest import digest_path
-from loggers.offline import OFFLINE_ENVIRONMENT
+from loggers._util.digest import digest_path
+from loggers._util.offline import OFFLINE_ENVIRONMENT
 
 SEND = """
 import sys, loggers

@@ -46,6 +46,6 @@ def main() -> None:
     try:
         app(prog_name="hookline")
     except (HooklineError, OSError) as error:
-        from loggers.secrets import redact_text
+        from loggers._util.secrets import redact_text
 
         sys.exit(f"error: {redact_text(str(error))}")

@@ -13,11 +13,10 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
 from loggers.events import Status
-from loggers.exits import Terminated, status_of
-from loggers.hooks.recorder import Recorder
-from loggers.secrets import redact_text
+from loggers.run.exits import Terminated, status_of
 from runner.arguments import check, whole_number
 from runner.checkpoint.files import PathLike, make_folder
 from runner.checkpoint.loading import DDP_PREFIX, load_checkpoint
@@ -25,10 +24,11 @@ from runner.checkpoint.resume import Resumption
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.search import find_latest_checkpoint
 from runner.dist import broadcast_object, get_dist_info
-from runner.log_buffer import RunnerLogBuffer
 from runner.models import call_step, eval_mode, unwrap
 from runner.param_groups import get_lr, get_momentum, per_group
 from runner.randomness import isolated_rng
+from runner.recording.log_buffer import RunnerLogBuffer
+from runner.recording.recorder import Recorder
 from runner.registration import HookRegistration
 from runner.schedules.preview import plan_run
 from runner.schedules.timeline import Timeline

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from loggers.ranks import group_info
+from loggers._util.ranks import group_info
 from runner.arguments import check, one_of
 
 P = ParamSpec("P")

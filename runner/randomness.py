@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loggers.ranks import global_rank
+from loggers._util.ranks import global_rank
 
 
 def set_random_seed(seed: int, deterministic: bool = False, use_rank_shift: bool = False) -> None:

@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 
-from loggers.ranks import global_rank
+from loggers._util.ranks import global_rank
 
 _FORMAT = logging.Formatter("%(asctime)s - %(name)s - %(levelname)s - %(message)s")
 

@@ -15,8 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from loggers import RunRecord, read_run
+from loggers._util.offline import OFFLINE_ENVIRONMENT
 from loggers.journal.folder import RunFolder
-from loggers.offline import OFFLINE_ENVIRONMENT
 from loggers.store import Store
 from tests.support.loopback import wait_until
 from tests.support.mlflow_server import FaultyProxy, MlflowServer

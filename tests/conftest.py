@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from loggers.offline import OFFLINE_ENVIRONMENT
+from loggers._util.offline import OFFLINE_ENVIRONMENT
 from tests.support.mlflow_server import MlflowServer
 
 os.environ.update(OFFLINE_ENVIRONMENT)

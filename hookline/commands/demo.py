@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from loggers._util.offline import OFFLINE_ENVIRONMENT
 from loggers.errors import require
-from loggers.offline import OFFLINE_ENVIRONMENT
 
 
 def demo(

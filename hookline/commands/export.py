@@ -34,8 +34,8 @@ def export(
 ) -> None:
     """Write runs' numbers as CSV or JSON Lines. There is one row for each run, tag and step."""
     from loggers.errors import ArgumentError
-    from loggers.export import FORMATS, select
     from loggers.record import read_runs
+    from loggers.record.export import FORMATS, select
     from loggers.record.output import replacing
 
     target = Path(out)

@@ -42,8 +42,8 @@ def runs(
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
-    from loggers.courier.backlog import backlog
-    from loggers.courier.cursor import read_cursor
+    from loggers.delivery.backlog import backlog
+    from loggers.delivery.cursor import read_cursor
     from loggers.journal.reader import last_training_step, read_starts, read_status
 
     starts, owed = read_starts(folder), backlog(folder)

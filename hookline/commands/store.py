@@ -27,7 +27,7 @@ def ls(
     import msgspec
     from rich.filesize import decimal
 
-    from loggers.journal.codec import spell_non_finite
+    from loggers._util.jsonable import spell_non_finite
     from loggers.store import Store
 
     opened = Store(store)

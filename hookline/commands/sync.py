@@ -39,10 +39,10 @@ def sync(
     ] = None,
 ) -> None:
     """Finish a delivery, or replay runs into a new backend. Exits with 1 while anything is undelivered."""
+    from loggers._util.secrets import redact_text
     from loggers.courier.sync import Outcome, check_settings, sync_run
     from loggers.journal.folder import find_runs
-    from loggers.opening import delivery_timeout
-    from loggers.secrets import redact_text
+    from loggers.run.arguments import delivery_timeout
 
     settings, seconds = _parse(assignments or []), delivery_timeout(timeout)
     folders = [folder for path in paths for folder in find_runs(path)]

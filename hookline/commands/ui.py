@@ -21,12 +21,12 @@ def ui(
     """Serve the dashboard. It compares LR, momentum and metrics across runs, live."""
     import ipaddress
 
-    from loggers import notices
+    from loggers._util import notices
     from loggers.errors import require
 
     for module in ("starlette", "uvicorn", "plotly"):
         require(module, "the dashboard", "starlette uvicorn plotly")
-    from loggers.dashboard.server import create_app, listen, make_server
+    from hookline.dashboard.server import create_app, listen, make_server
 
     with listen(host, port) as listener:
         bound, port = listener.getsockname()[:2]

@@ -14,10 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from hookline.demo.training import SCHEDULES, Places, train
 from hookline.terminal import print_table
 from loggers import RunRecord, read_run
+from loggers._util.secrets import redact_text
 from loggers.charts import plot_runs
-from loggers.courier.backlog import backlog
+from loggers.delivery.backlog import backlog
 from loggers.journal.folder import RunFolder
-from loggers.secrets import redact_text
 from runner import Hook
 
 

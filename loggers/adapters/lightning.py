@@ -14,10 +14,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from loggers import exits, notices
-from loggers.adapters.keeper import RunKeeper, tagged
+from loggers._util import notices
+from loggers.adapters.lazy_run import LazyRun, tagged
 from loggers.backends.base import Backend
-from loggers.run import Run, StrPath
+from loggers.run import Run, StrPath, exits
 
 __all__ = ["HooklineCallback"]
 
@@ -31,7 +31,7 @@ class HooklineCallback(Callback):
     def __init__(
         self, work_dir: StrPath | None = None, backends: Iterable[str | Backend] = (), **options: Any
     ) -> None:
-        self._keeper = RunKeeper(work_dir, backends, options)
+        self._lazy_run = LazyRun(work_dir, backends, options)
         self._once = notices.Once()
         self._reset()
 
@@ -47,10 +47,10 @@ class HooklineCallback(Callback):
     @property
     def run(self) -> Run:
         """For images, text and files. Afterwards, its `path` leads to the record."""
-        return self._keeper.run
+        return self._lazy_run.run
 
     def state_dict(self) -> dict[str, Any]:
-        return self._keeper.state_dict()
+        return self._lazy_run.state_dict()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._reset()
@@ -104,13 +104,15 @@ class HooklineCallback(Callback):
         self._error = exception  # closing comes later, after other callbacks have saved their checkpoints
 
     def _open(self, trainer: Trainer) -> None:
-        if self._keeper.is_open:
+        if self._lazy_run.is_open:
             return
         config = _hyperparameters(trainer)
         if trainer.state.fn == "fit":
-            self._keeper.open_for_training(trainer.default_root_dir, self._saved, trainer.global_step, config)
+            self._lazy_run.open_for_training(
+                trainer.default_root_dir, self._saved, trainer.global_step, config
+            )
         else:
-            self._keeper.open_for_evaluation(trainer.default_root_dir, config)
+            self._lazy_run.open_for_evaluation(trainer.default_root_dir, config)
         trainer.loggers = [*trainer.loggers, _Listener(self, trainer)]
 
     def _log_step(self, trainer: Trainer, *, even_if_empty: bool = False) -> None:
@@ -156,7 +158,7 @@ class HooklineCallback(Callback):
 
     def _close(self) -> None:
         error = self._error
-        self._keeper.close(
+        self._lazy_run.close(
             "interrupted" if isinstance(error, SIGTERMException) else exits.status_of(error), error
         )
         self._reset()

@@ -14,12 +14,11 @@ from typing import Any, Self
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from loggers import exits
-from loggers.adapters.keeper import RunKeeper, tagged
+from loggers.adapters.lazy_run import LazyRun, tagged
 from loggers.backends.base import Backend
 from loggers.errors import HooklineError
 from loggers.events import Status
-from loggers.run import Run, StrPath
+from loggers.run import Run, StrPath, exits
 
 __all__ = ["HooklineCallback"]
 
@@ -38,7 +37,7 @@ class HooklineCallback(TrainerCallback):
     def __init__(
         self, work_dir: StrPath | None = None, backends: Iterable[str | Backend] = (), **options: Any
     ) -> None:
-        self._keeper = RunKeeper(work_dir, backends, options)
+        self._lazy_run = LazyRun(work_dir, backends, options)
         self._is_training = False
         self._is_in_block = False
         self._is_watching = False
@@ -48,7 +47,7 @@ class HooklineCallback(TrainerCallback):
     @property
     def run(self) -> Run:
         """For images, text and files. Afterwards, its `path` leads to the record."""
-        return self._keeper.run
+        return self._lazy_run.run
 
     def __enter__(self) -> Self:
         self._is_in_block = True
@@ -71,7 +70,7 @@ class HooklineCallback(TrainerCallback):
         # The trainer saves this table in each checkpoint, and loads it on resume.
         table: Any = state.stateful_callbacks
         saved, config = table.get(_STATE_KEY, {}), _config(args, kwargs.get("model"))
-        self._keeper.open_for_training(_output_dir(args), saved, state.global_step, config)
+        self._lazy_run.open_for_training(_output_dir(args), saved, state.global_step, config)
         self._is_training, self._saved_at = True, time.time()
         table[_STATE_KEY] = self.run.state_dict()
         optimizer = kwargs.get("optimizer")
@@ -143,8 +142,8 @@ class HooklineCallback(TrainerCallback):
         values = {"mean_loss" if k == "train_loss" else k: v for k, v in logs.items() if k != "epoch"}
         if self._is_watching:
             values.pop("learning_rate", None)
-        if not self._keeper.is_open:
-            self._keeper.open_for_evaluation(_output_dir(args), _config(args, model))
+        if not self._lazy_run.is_open:
+            self._lazy_run.open_for_evaluation(_output_dir(args), _config(args, model))
         self.run.log(tagged(values, "train"), state.global_step, epoch=_epoch(state))
         if not (self._is_training or self._is_in_block):
             self._close()
@@ -156,7 +155,7 @@ class HooklineCallback(TrainerCallback):
             status = exits.status_of(error)
         self._is_training = False
         exits.release(self._close)
-        self._keeper.close(status, error)
+        self._lazy_run.close(status, error)
 
 
 def _output_dir(args: TrainingArguments) -> str:

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from loggers._util.jsonable import flatten
 from loggers.backends.base import Backend, Context
 from loggers.errors import RejectedError
 from loggers.events import Config, Event, Scalars, Status, Text
 from loggers.journal.folder import is_safe_name
-from loggers.plain import flatten
 
 # The SDK would describe the courier's console, arguments and repository as if they were the trainer's.
 _FRAMEWORKS = ("detect_repository", "hydra", "joblib", "matplotlib", "tensorflow", "tensorboard", "pytorch")

@@ -14,6 +14,10 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
+from loggers._util.digest import size_of
+from loggers._util.jsonable import to_plain
+from loggers._util.notices import describe
+from loggers._util.secrets import redact
 from loggers.backends.base import Backend, CheckpointPolicy, Context, upload_seconds
 from loggers.backends.mlflow_names import (
     MAX_PARAM,
@@ -23,12 +27,8 @@ from loggers.backends.mlflow_names import (
     legal_name,
     legal_texts,
 )
-from loggers.digest import size_of
 from loggers.errors import BlockedError, RejectedError, UploadError
 from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Image, Resume, Scalars, Status, Text
-from loggers.notices import describe
-from loggers.plain import to_plain
-from loggers.secrets import redact
 
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "killed": "KILLED"}
 _ID_TAG = "hookline.run"

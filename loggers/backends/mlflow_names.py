@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from loggers.plain import flatten
+from loggers._util.jsonable import flatten
 
 MAX_PARAM, MAX_TAG = 6000, 8000
 _MAX_NAME = 250

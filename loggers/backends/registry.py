@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
+from loggers._util.notices import describe
 from loggers.backends.base import Backend
 from loggers.errors import ArgumentError, HooklineError, require, suggest
-from loggers.notices import describe
 
 GROUP = "hookline.backends"
 

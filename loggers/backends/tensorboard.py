@@ -11,10 +11,10 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
+from loggers._util.jsonable import flatten
 from loggers.backends.base import Backend, Context
 from loggers.backends.tfevents import frame, payloads
 from loggers.events import Config, Event, Gap, Histogram, Image, Resume, Scalars, Status, Text
-from loggers.plain import flatten
 
 _OWNER_FILE = ".hookline-run"
 BETWEEN_STEPS = "Measured after the previous iteration."

@@ -20,6 +20,9 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
+from loggers._util.jsonable import to_plain
+from loggers._util.notices import describe
+from loggers._util.secrets import redact
 from loggers.backends.base import Backend, CheckpointPolicy, Context
 from loggers.errors import ArgumentError, BlockedError, RejectedError
 from loggers.events import (
@@ -35,9 +38,6 @@ from loggers.events import (
     Status,
     Text,
 )
-from loggers.notices import describe
-from loggers.plain import to_plain
-from loggers.secrets import redact
 
 EXIT_CODE = {"finished": 0, "failed": 1, "interrupted": 255, "killed": 137}
 SUMMARIES = ("min", "max", "mean", "first", "last", "none", "copy")

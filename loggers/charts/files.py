@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loggers import notices
+from loggers._util import notices
 from loggers.charts.axes import AXIS_TITLES, Axis, make_axis
 from loggers.charts.curves import Detail, Points, Subject
 from loggers.charts.figure import Figure, lay_out

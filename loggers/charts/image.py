@@ -12,7 +12,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from loggers import notices
+from loggers._util import notices
 from loggers.charts.curves import Line
 from loggers.charts.figure import GRID, INK, MUTED, Figure, Plot, Stroke, format_number
 

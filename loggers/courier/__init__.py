@@ -1,1 +1,1 @@
-"""Delivery from the journal to each destination, in a process of its own."""
+"""The process that delivers, its threads, its supervisor, and `hookline sync`."""

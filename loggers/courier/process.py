@@ -14,15 +14,15 @@ from pathlib import Path
 
 import msgspec
 
-from loggers.courier.janitor import Janitor
+from loggers._util.jsonable import clean
+from loggers._util.notices import describe
+from loggers._util.secrets import redact_text
 from loggers.courier.protocol import Done, Job, Notice, Progress, Report, Reporter
 from loggers.courier.system import sample_forever
 from loggers.courier.worker import Worker
+from loggers.delivery.cleanup import StagingCleaner
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import is_live
-from loggers.notices import describe
-from loggers.plain import clean
-from loggers.secrets import redact_text
 
 _NICENESS = 10
 _SWEEP_SECONDS = 1.0
@@ -78,17 +78,17 @@ def _yield_to_training() -> None:
 
 def _serve(job: Job, folder: RunFolder, report: Reporter) -> None:
     ended = threading.Event()
-    workers = [Worker(folder, order, ended, report) for order in job.orders]
+    workers = [Worker(folder, assignment, ended, report) for assignment in job.assignments]
     for worker in workers:
         worker.start()
     if job.system_interval:
         arguments = (job.system_interval, ended, report)
         threading.Thread(target=sample_forever, args=arguments, daemon=True).start()
-    janitor = Janitor(folder, lambda message: report(Notice(message)))
+    cleaner = StagingCleaner(folder, lambda message: report(Notice(message)))
 
     def sweep_until_the_end() -> None:
         while not ended.wait(_SWEEP_SECONDS):
-            janitor.sweep()
+            cleaner.sweep()
 
     sweeper = threading.Thread(target=sweep_until_the_end, daemon=True)
     sweeper.start()
@@ -103,7 +103,7 @@ def _serve(job: Job, folder: RunFolder, report: Reporter) -> None:
 
     while any(worker.is_alive() and worker.stalled_for(ended_at) < job.timeout for worker in workers):
         beat()
-    last_sweep = threading.Thread(target=janitor.sweep, daemon=True)
+    last_sweep = threading.Thread(target=cleaner.sweep, daemon=True)
     last_sweep.start()
     last_sweep.join(0.05)
     while last_sweep.is_alive():

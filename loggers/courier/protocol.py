@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 
-class Order(msgspec.Struct):
+class Assignment(msgspec.Struct):
     """Deliver attempts up to `through` to one destination."""
 
     name: str
@@ -20,7 +20,7 @@ class Order(msgspec.Struct):
 
 class Job(msgspec.Struct):
     folder: str
-    orders: list[Order]
+    assignments: list[Assignment]
     timeout: float
     attempt: int
     import_paths: list[str]

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import msgspec
 
-from loggers import notices
+from loggers._util import notices
 from loggers.backends.base import Backend
 from loggers.backends.registry import import_path, options_of
-from loggers.courier.protocol import Done, Job, Notice, Order, Progress, Report, SystemSample
+from loggers.courier.protocol import Assignment, Done, Job, Notice, Progress, Report, SystemSample
 from loggers.journal.folder import RunFolder
 
 DEFAULT_TIMEOUT = 30.0
@@ -36,22 +36,22 @@ os.register_at_fork(
 )
 
 
-def order_for(name: str, backend: Backend, through: int) -> Order:
-    return Order(name, import_path(backend), options_of(backend), through)
+def assignment_for(name: str, backend: Backend, through: int) -> Assignment:
+    return Assignment(name, import_path(backend), options_of(backend), through)
 
 
 class Supervisor:
     def __init__(
         self,
         folder: RunFolder,
-        orders: list[Order],
+        assignments: list[Assignment],
         attempt: int,
         timeout: float,
         system_interval: float | None = None,
         on_sample: Callable[[dict[str, float]], None] = lambda values: None,
     ) -> None:
         paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
-        self._job = Job(str(folder.path), orders, timeout, attempt, paths, system_interval)
+        self._job = Job(str(folder.path), assignments, timeout, attempt, paths, system_interval)
         self._folder = folder
         self._on_sample = on_sample
         self._positions: dict[str, int] = {}

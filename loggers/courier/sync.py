@@ -6,17 +6,17 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from loggers._util.secrets import redact
 from loggers.backends.base import Backend
 from loggers.backends.registry import backend_class, check_installed, configure, options_of
-from loggers.courier.backlog import backlog
-from loggers.courier.cursor import cursor_path, read_cursor, save_cursor
-from loggers.courier.destinations import recorded_destinations, remember, restore
-from loggers.courier.supervisor import Supervisor, order_for
+from loggers.courier.supervisor import Supervisor, assignment_for
+from loggers.delivery.backlog import backlog
+from loggers.delivery.cursor import cursor_path, read_cursor, save_cursor
+from loggers.delivery.destinations import recorded_destinations, remember, restore
 from loggers.errors import ArgumentError, HooklineError, suggest
 from loggers.journal.folder import RunFolder
 from loggers.journal.locks import Lock
 from loggers.journal.reader import last_event, read_starts, read_status
-from loggers.secrets import redact
 
 Settings = Mapping[str, Mapping[str, Any]]
 """Options by destination."""
@@ -42,28 +42,30 @@ def sync_run(
         return Outcome(backlog(folder), ["it is still running, and its own courier is delivering it"])
     known, owed = recorded_destinations(folder), backlog(folder)
     kinds = _kinds_by_name(to, known) or dict.fromkeys(known, "")
-    outcome, orders = Outcome(), []
+    outcome, assignments = Outcome(), []
     for name, kind in kinds.items():
         options = settings.get(name, {})
         try:
             if name not in known:
-                orders.append(order_for(name, _add(folder, name, _new_backend(kind, options)), attempt))
+                assignments.append(
+                    assignment_for(name, _add(folder, name, _new_backend(kind, options)), attempt)
+                )
             elif to and known[name][1] < attempt:  # a destination that a resume had left out
                 backend = _add(folder, name, restore(folder, name, options, trust))
-                orders.append(order_for(name, backend, attempt))
+                assignments.append(assignment_for(name, backend, attempt))
             elif owed[name]:
                 backend = restore(folder, name, options, trust)
                 check_installed(backend)
                 if options:
                     _add(folder, name, backend, in_place_of=known[name][1])
-                orders.append(order_for(name, backend, known[name][1]))
+                assignments.append(assignment_for(name, backend, known[name][1]))
             elif options:
                 _refuse_silent_move(folder, name, known[name][0].backend, options)
         except HooklineError as error:
             outcome.errors.append(str(error))
-    if orders:
+    if assignments:
         last = last_event(folder.journal(attempt))
-        outcome.was_interrupted = not Supervisor(folder, orders, attempt, timeout).wait(
+        outcome.was_interrupted = not Supervisor(folder, assignments, attempt, timeout).wait(
             last.seq if last else 0
         )
     outcome.backlog = {name: count for name, count in backlog(folder).items() if name in kinds}

@@ -6,9 +6,9 @@ import os
 import threading
 from typing import Any
 
+from loggers._util.notices import describe
 from loggers.courier.protocol import Notice, Reporter, SystemSample
 from loggers.errors import is_installed
-from loggers.notices import describe
 
 _MB = 1 << 20
 

@@ -8,17 +8,17 @@ import pkgutil
 import threading
 import time
 
+from loggers._util.digest import size_of
+from loggers._util.notices import describe
 from loggers.backends.base import Backend, upload_seconds
 from loggers.backends.registry import configure
-from loggers.courier.cursor import MAX_LISTED, cursor_path
-from loggers.courier.delivery import Delivery
-from loggers.courier.protocol import Notice, Order, Reporter
-from loggers.digest import size_of
+from loggers.courier.protocol import Assignment, Notice, Reporter
+from loggers.delivery.cursor import MAX_LISTED, cursor_path
+from loggers.delivery.from_journal import Delivery
 from loggers.errors import BlockedError, FormatError
 from loggers.events import Artifact, Checkpoint
 from loggers.journal.folder import RunFolder
 from loggers.journal.locks import Lock
-from loggers.notices import describe
 
 _POLL_SECONDS = 1.0
 _MAX_BACKOFF_SECONDS = 4.0
@@ -29,11 +29,13 @@ _importing = threading.Lock()
 
 
 class Worker(threading.Thread):
-    def __init__(self, folder: RunFolder, order: Order, ended: threading.Event, report: Reporter) -> None:
-        super().__init__(name=order.name, daemon=True)
+    def __init__(
+        self, folder: RunFolder, assignment: Assignment, ended: threading.Event, report: Reporter
+    ) -> None:
+        super().__init__(name=assignment.name, daemon=True)
         self.position = 0
         self._folder = folder
-        self._order = order
+        self._assignment = assignment
         self._ended = ended
         self._report = report
         self._told: set[str] = set()
@@ -65,7 +67,7 @@ class Worker(threading.Thread):
 
     def _load(self) -> Backend:
         with _importing:  # SDKs that import each other's parts deadlock when imported side by side
-            backend = configure(pkgutil.resolve_name(self._order.backend), self._order.options)
+            backend = configure(pkgutil.resolve_name(self._assignment.backend), self._assignment.options)
             for module in backend.requires:
                 importlib.import_module(module)
         with contextlib.suppress(Exception):  # `open` meets the same fault, and reports and retries it
@@ -77,7 +79,7 @@ class Worker(threading.Thread):
         while delivery is None or not delivery.done:
             try:
                 delivery = delivery or Delivery(
-                    self._folder, self.name, backend, self._order.through, self._notify
+                    self._folder, self.name, backend, self._assignment.through, self._notify
                 )
                 self._advance(delivery)
             except Exception as error:

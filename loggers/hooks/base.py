@@ -7,13 +7,13 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from loggers import notices
+from loggers._util import notices
 from loggers.backends.base import Backend
 from loggers.errors import ArgumentError
 from loggers.events import Scalars, Status
 from loggers.hooks.hook import Hook
-from loggers.optimizers import OptimizersReader
 from loggers.run import Run
+from loggers.run.optimizers import OptimizersReader
 
 TIMING = ("time", "data_time")
 

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from loggers._util.jsonable import flatten
 from loggers.backends.clearml import ClearMLBackend, continuing, end_task
 from loggers.errors import RejectedError
 from loggers.events import Status
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.hooks.tracker import TrackerHook
-from loggers.plain import flatten
 
 
 class ClearMLLoggerHook(TrackerHook):

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from loggers._util.ranks import global_rank
 from loggers.backends.dvclive import DvcliveBackend, checked_name, start_live
 from loggers.events import Status
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.hooks.tracker import TrackerHook
-from loggers.ranks import global_rank
 
 
 class DvcliveLoggerHook(TrackerHook):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from loggers.errors import ArgumentError
-from loggers.values import to_number
+from loggers.run.values import to_number
 
 Update = tuple[dict[str, Any], float]
 _MAX_UPDATES = 10_000

@@ -11,17 +11,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from loggers import notices
+from loggers._util import notices
+from loggers._util.digest import digest_path, size_of
+from loggers._util.jsonable import to_plain
+from loggers._util.secrets import redact
 from loggers.backends.base import CheckpointPolicy
 from loggers.backends.mlflow import STATUS, MlflowBackend, checkpoint_tags
 from loggers.backends.mlflow_names import MAX_PARAM, MAX_TAG, announced_name, legal_texts
-from loggers.digest import digest_path, size_of
 from loggers.events import Status
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.hooks.tracker import TrackerHook
-from loggers.plain import to_plain
 from loggers.run import Run
-from loggers.secrets import redact
 
 
 class MlflowLoggerHook(TrackerHook):

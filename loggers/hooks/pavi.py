@@ -10,20 +10,20 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from loggers import notices
+from loggers._util import notices
+from loggers._util.jsonable import to_plain
+from loggers._util.ranks import global_rank
+from loggers._util.secrets import redact
 from loggers.backends.base import CheckpointPolicy
 from loggers.backends.store import StoreBackend
 from loggers.errors import ArgumentError, is_installed, suggest
 from loggers.events import Checkpoint, Config, Event, Resume, Scalars, Status
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.hooks.pavi_writer import StoreWriter
 from loggers.hooks.tracker import TrackerHook
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import end_of_lines, find_events
-from loggers.plain import to_plain
-from loggers.ranks import global_rank
 from loggers.run import Run
-from loggers.secrets import redact
 
 
 class _Cadence(msgspec.Struct):
@@ -93,7 +93,7 @@ class PaviLoggerHook(TrackerHook):
         if self._pavi is None:
             self.make_backend().resolve()
             if self._graphs.active:
-                from loggers.graph import require_onnx
+                from loggers.store.onnx_graph import require_onnx
 
                 require_onnx("PaviLoggerHook's add_graph")
 
@@ -167,7 +167,7 @@ class PaviLoggerHook(TrackerHook):
                 self.warn_of(error, "could not export the graph, and will not try again")
 
     def _add_graph(self, runner: Any, tag: str) -> None:
-        from loggers.graph import isolated
+        from loggers.store.onnx_graph import isolated
 
         # The batch in hand, since drawing one would shift the data order and the random state.
         example = _first_sample(runner.data_batch, self._graphs.img_key)

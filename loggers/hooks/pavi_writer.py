@@ -16,17 +16,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loggers import notices, staging
+from loggers._util import notices
+from loggers._util.jsonable import to_name
+from loggers._util.ranks import global_rank
 from loggers.backends.base import Context
 from loggers.backends.store import StoreBackend
 from loggers.errors import ArgumentError
 from loggers.events import Artifact, Checkpoint, Event, Scalars, Status, Text
+from loggers.journal import staging
 from loggers.journal.folder import RunFolder
-from loggers.plain import to_name
-from loggers.ranks import global_rank
-from loggers.rows import RowMaker
 from loggers.run import Run
-from loggers.values import start_transfer
+from loggers.run.rows import RowMaker
+from loggers.run.values import start_transfer
 
 
 class _ThroughJournal:
@@ -121,7 +122,7 @@ class StoreWriter:
         step: int | None = None,
     ) -> None:
         """Store the model as ONNX, with the result of checking it against torch."""
-        from loggers.graph import export_graph
+        from loggers.store.onnx_graph import export_graph
 
         if self._route is None:
             options: dict[str, Any] = {"forward_kwargs": forward_kwargs, "step": step}

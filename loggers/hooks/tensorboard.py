@@ -15,7 +15,7 @@ from loggers.backends.tensorboard import (
     hparams_of,
 )
 from loggers.events import Scalars, Status
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.hooks.tracker import TrackerHook
 from loggers.journal.writer import new_run_id
 

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from loggers.backends.base import Backend
 from loggers.backends.text import TextBackend
-from loggers.courier.channel import make_context
-from loggers.courier.cursor import Cursor
+from loggers.delivery.batches import make_context
+from loggers.delivery.cursor import Cursor
 from loggers.errors import ArgumentError
 from loggers.events import Config, Event, Plan, Status, Text
 from loggers.hooks.base import LoggerHook
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import read_starts
 from loggers.run import Run

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from loggers import staging
+from loggers._util.ranks import global_rank
 from loggers.backends.base import Backend, CheckpointPolicy
 from loggers.backends.registry import check_installed
 from loggers.errors import ArgumentError, suggest
 from loggers.events import Artifact, Scalars, Status
 from loggers.hooks.base import TIMING, LoggerHook
+from loggers.journal import staging
 from loggers.journal.folder import RunFolder
-from loggers.opening import delivery_mode, delivery_timeout
-from loggers.ranks import global_rank
 from loggers.run import Run
+from loggers.run.arguments import delivery_mode, delivery_timeout
 
 _SLOW_FAILURE_SECONDS = 1.0
 

@@ -9,7 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from loggers import notices
+from loggers._util import notices
+from loggers._util.digest import digest_path, size_of
+from loggers._util.secrets import redact_text
 from loggers.backends.base import CheckpointPolicy
 from loggers.backends.wandb import (
     EXIT_CODE,
@@ -18,13 +20,11 @@ from loggers.backends.wandb import (
     log_checkpoint,
     without_references,
 )
-from loggers.digest import digest_path, size_of
 from loggers.events import Checkpoint, Status
-from loggers.hooks.outlet import runner_config
+from loggers.hooks.config import runner_config
 from loggers.hooks.text import LOG_SUFFIXES, files_ending_in
 from loggers.hooks.tracker import TrackerHook
 from loggers.run import Run
-from loggers.secrets import redact_text
 
 
 class WandbLoggerHook(TrackerHook):

@@ -13,7 +13,9 @@ from pathlib import Path
 
 import msgspec
 
-from loggers import notices
+from loggers._util import notices
+from loggers._util.jsonable import clean, to_plain
+from loggers._util.secrets import redact, redact_text
 from loggers.errors import ArgumentError, FormatError, HooklineError, RunNotFoundError, require
 from loggers.events import Config, End, Plan, Scalars, Text
 from loggers.importers.draft import Draft
@@ -24,9 +26,7 @@ from loggers.journal.codec import encode
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import last_event, read_starts
 from loggers.journal.writer import JournalWriter, run_folder
-from loggers.plain import clean, to_plain
 from loggers.record.choose import Paths, as_list
-from loggers.secrets import redact, redact_text
 
 _EVENT_FILE_MARK = b"brain.Event:"
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from loggers._util.jsonable import clean
 from loggers.events import Scalars, Text
 from loggers.importers.draft import MAX_STEP, TIMESTAMP, Draft
 from loggers.importers.lines import Line, as_number
-from loggers.plain import clean
 
 # `lr/head` is a flattened dict, `head.lr` and `base_lr` are mmengine's, and `learning_rate/head` is ours.
 _SCHEDULE = re.compile(

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import msgspec
 
+from loggers._util.jsonable import spell_non_finite
 from loggers.events import Event
 
 _encoder = msgspec.json.Encoder()
@@ -18,13 +16,3 @@ def encode(event: Event) -> bytes:
     if b"null" in line:  # msgspec writes a non-finite float as null
         line = _encoder.encode(spell_non_finite(msgspec.to_builtins(event)))
     return line + b"\n"
-
-
-def spell_non_finite(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    if isinstance(value, dict):
-        return {key: spell_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [spell_non_finite(item) for item in value]
-    return value

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from loggers import notices
+from loggers._util import notices
 from loggers.errors import ArgumentError
 from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Start
 from loggers.journal.codec import encode

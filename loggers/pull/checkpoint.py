@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from loggers import notices
+from loggers._util import notices
 from loggers.backends.mlflow import MlflowBackend
 from loggers.backends.store import StoreBackend
 from loggers.backends.wandb import WandbBackend
-from loggers.courier.cursor import read_cursor
-from loggers.courier.destinations import recorded_destinations, restore
+from loggers.delivery.cursor import read_cursor
+from loggers.delivery.destinations import recorded_destinations, restore
 from loggers.errors import ArgumentError, HooklineError, RunNotFoundError, suggest
 from loggers.journal.folder import RunFolder, find_runs
 from loggers.journal.reader import newest_run, read_starts

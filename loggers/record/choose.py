@@ -6,10 +6,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError, RunNotFoundError
 from loggers.journal.folder import find_runs
 from loggers.record.run import RunRecord, read_folder
-from loggers.secrets import redact_text
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

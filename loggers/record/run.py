@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loggers import notices
+from loggers._util import notices
 from loggers.errors import ArgumentError, suggest
 from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Keyed, Plan, Resume, Status
 from loggers.journal.folder import RunFolder

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from loggers.digest import digest_path, files_below
+from loggers._util.digest import digest_path, files_below
 from loggers.errors import FormatError, RejectedError
 from loggers.store import layout
 from loggers.store.files import Files

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
-from loggers.digest import digest_path, files_below, size_of
+from loggers._util.digest import digest_path, files_below, size_of
 from loggers.errors import ArgumentError, FormatError, HooklineError
 from loggers.store.blobs import chunks
 from loggers.store.layout import Snapshot

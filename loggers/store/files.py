@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError, FormatError, MissingPackageError, require
-from loggers.secrets import redact_text
 from loggers.store.layout import DRAFTS
 
 _PART_BYTES = 16 << 20

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from loggers import notices
+from loggers._util import notices
 from loggers.errors import ArgumentError, FormatError, suggest
 from loggers.store import layout
 from loggers.store.files import Entry

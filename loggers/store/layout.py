@@ -8,9 +8,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from loggers._util.jsonable import spell_non_finite
 from loggers.errors import FormatError
 from loggers.events import Status
-from loggers.journal.codec import spell_non_finite
 
 FORMAT_VERSION = 1
 MARKER = "hookline-store.json"

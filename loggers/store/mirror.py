@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from loggers import notices
+from loggers._util import notices
 from loggers.errors import FormatError, HooklineError
 from loggers.events import FORMAT_VERSION, Artifact, Checkpoint, End, Image, Resume, Start
 from loggers.journal import codec

@@ -8,10 +8,10 @@ import os
 import shutil
 from pathlib import Path
 
-from loggers.digest import digest_path
+from loggers._util.digest import digest_path
+from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
 from loggers.journal.locks import Lock
-from loggers.secrets import redact_text
 from loggers.store.download import (
     Which,
     copy_snapshot,

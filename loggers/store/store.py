@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from loggers import notices
+from loggers._util import notices
+from loggers._util.secrets import redact_text
 from loggers.errors import FormatError, HooklineError, RunNotFoundError, suggest
-from loggers.secrets import redact_text
 from loggers.store import layout
 from loggers.store.catalog import Catalog
 from loggers.store.files import normalize_url, open_files

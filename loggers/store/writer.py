@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from loggers.digest import digest_path, size_of
+from loggers._util.digest import digest_path, size_of
 from loggers.errors import FormatError, RejectedError
 from loggers.events import Artifact, Checkpoint, Config, Event, Image, Plan, Resume, Scalars, Status
 from loggers.journal import codec

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 from unittest import SkipTest
 
-from loggers import opening
 from loggers.backends.base import Backend, Context
 from loggers.backends.registry import check_installed, configure, options_of
 from loggers.errors import require
 from loggers.events import Event, Image, Status
-from loggers.run import Run
+from loggers.run import Run, arguments
 from loggers.testing.memory import Points
 from loggers.testing.rehearsal import (
     FIRST_HALF,
@@ -52,7 +51,7 @@ class BackendConformance:
     def test_options_can_cross_to_the_courier(self, tmp_path: Path) -> None:
         backend = self.make_backend(tmp_path).resolve()
         check_installed(backend)
-        if opening.needs_courier(backend, "process"):
+        if arguments.needs_courier(backend, "process"):
             sent, arrived = options_of(backend), options_of(self._start(tmp_path).resolve())
             _check(sent == arrived, f"the options {sent} became {arrived} when resolved again")
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from loggers.backends.base import Backend, Context
 from loggers.backends.registry import configure, import_path, options_of
-from loggers.courier.channel import make_context
-from loggers.courier.cursor import Cursor, read_cursor
-from loggers.courier.delivery import Delivery
+from loggers.delivery.batches import make_context
+from loggers.delivery.cursor import Cursor, read_cursor
+from loggers.delivery.from_journal import Delivery
 from loggers.events import Event
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import newest_run, read_starts

@@ -18,7 +18,7 @@ from torch import nn
 
 from loggers.errors import ArgumentError, HooklineError
 from runner.arguments import check
-from runner.checkpoint.plain import plain_checkpoint
+from runner.checkpoint.weights_only import plain_checkpoint
 from runner.models import unwrap
 
 PathLike = str | os.PathLike[str]

@@ -16,8 +16,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
-from loggers.secrets import redact_text
 from runner.arguments import argument_names, check
 from runner.checkpoint.files import CheckpointError, PathLike
 from runner.models import unwrap

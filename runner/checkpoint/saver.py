@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from runner.checkpoint.files import PathLike, build_checkpoint, link_latest, weights_to_cpu, write_checkpoint
-from runner.checkpoint.plain import plain_checkpoint
-from runner.checkpoint.staging import Staging, tensors_of
+from runner.checkpoint.host_copy import Staging, tensors_of
+from runner.checkpoint.weights_only import plain_checkpoint
 from runner.dist import gather_objects
 from runner.param_groups import all_groups, get_lr
 from runner.randomness import capture_rng

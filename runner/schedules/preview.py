@@ -18,7 +18,7 @@ from runner.schedules.updater import ScheduleHook, build_schedule_hook
 PLAN_POINTS = 1000
 
 
-class Moment:
+class SimulatedRunner:
     """As much of a runner as a schedule reads, standing at any iteration."""
 
     def __init__(self, timeline: Timeline, optimizer: Any) -> None:
@@ -27,7 +27,7 @@ class Moment:
         self.data_loader = range(timeline.steps_per_epoch or 0)
         self.iter = self.epoch = 0
 
-    def at(self, step: int) -> Moment:
+    def at(self, step: int) -> SimulatedRunner:
         """Move to the 1-based `step`."""
         self.iter, self.epoch = step - 1, self.timeline.epoch_at(step - 1)
         return self
@@ -55,7 +55,7 @@ def sample_steps(hooks: Iterable[ScheduleHook], timeline: Timeline, points: int)
 
 def trace(hook: ScheduleHook, optimizer: Any, steps: Sequence[int]) -> dict[str, list[float]]:
     """The first group's values at `steps`, by tag."""
-    preview, moment = hook.first_groups(), Moment(hook.timeline, optimizer)
+    preview, moment = hook.first_groups(), SimulatedRunner(hook.timeline, optimizer)
     curves: dict[str, list[float]] = {}
     for step in steps:
         for name, row in by_name(preview.values_at(moment.at(step))).items():
@@ -120,7 +120,9 @@ def preview_schedule(
     for hook in filter(None, (lr_hook, build_schedule_hook(momentum_config, "Momentum"))):
         check(isinstance(hook, ScheduleHook), f"{type(hook).__name__} is not an LR or momentum updater.")
         if isinstance(hook, ScheduleHook):
-            warnings += [f"{hook.tag}: {warning}" for warning in hook.bind(Moment(timeline, optimizer))]
+            warnings += [
+                f"{hook.tag}: {warning}" for warning in hook.bind(SimulatedRunner(timeline, optimizer))
+            ]
             hooks.append(hook)
     steps = sample_steps(hooks, timeline, total if points is None else whole_number("points", points, 2))
     values = {tag: row for hook in hooks for tag, row in trace(hook, optimizer, steps).items()}

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from loggers.dashboard.server import create_app, listen, make_server
+from hookline.dashboard.server import create_app, listen, make_server
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from loggers._util.digest import digest_path
 from loggers.backends.base import Context
 from loggers.backends.store import StoreBackend
-from loggers.digest import digest_path
 from loggers.events import Checkpoint, Scalars
 from loggers.store import Store, blobs
 from loggers.store.gc import Retention, collect

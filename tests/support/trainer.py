@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from loggers.courier.backlog import backlog
+from loggers.delivery.backlog import backlog
 from loggers.events import Pause
 from loggers.journal.reader import last_event, newest_run
 from tests.support.loopback import wait_until

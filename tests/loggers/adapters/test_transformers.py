@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from loggers import StoreBackend, pull_checkpoint, read_run
+from loggers._util.digest import digest_path
 from loggers.adapters.transformers import HooklineCallback
-from loggers.digest import digest_path
 from loggers.journal.folder import find_runs
 from loggers.testing import MemoryBackend
 from tests.support.transformers_models import MISHAPS, Witness, fail, trainer

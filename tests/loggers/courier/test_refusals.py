@@ -1,7 +1,7 @@
 import json
 
 from loggers import Run, read_run
-from loggers.courier.backlog import backlog
+from loggers.delivery.backlog import backlog
 from loggers.journal.folder import RunFolder
 from tests.support.picky_backend import PickyBackend
 from tests.support.trainer import hookline

@@ -1,0 +1,24 @@
+"""What each destination of a run is still owed."""
+
+from __future__ import annotations
+
+from loggers.delivery.cursor import cursor_path, read_cursor
+from loggers.delivery.destinations import recorded_destinations
+from loggers.journal.folder import RunFolder
+from loggers.journal.locks import is_held
+from loggers.journal.reader import end_of_lines, is_live, last_event
+
+
+def backlog(folder: RunFolder) -> dict[str, int]:
+    """Undelivered journal events by destination. A final status that has not arrived counts as one."""
+    counts = {}
+    for name, (_, through) in recorded_destinations(folder).items():
+        cursor, journal = read_cursor(folder, name), folder.journal(through)
+        if cursor.closed and (cursor.attempt, cursor.offset) >= (through, end_of_lines(journal)):
+            counts[name] = 0
+            continue
+        last = last_event(journal)
+        reached = cursor.handed_seq if is_held(cursor_path(folder, name, "lock")) else cursor.journal_seq
+        counts[name] = max((last.seq if last else 0) - reached, 0 if is_live(folder, through) else 1)
+        counts[name] += len(cursor.postponed)
+    return counts

@@ -1,0 +1,134 @@
+"""Hands batches to one backend, and narrows a refusal down to the data that caused it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from loggers._util.secrets import redact_text
+from loggers.backends.base import Backend, Context
+from loggers.delivery.cursor import MAX_LISTED, Cursor
+from loggers.errors import FormatError, RejectedError
+from loggers.events import Artifact, Checkpoint, Event, Image, Keyed, Scalars, Start
+from loggers.journal import staging
+from loggers.journal.folder import RunFolder
+
+
+def make_context(
+    folder: RunFolder,
+    starts: Sequence[Start],
+    cursor: Cursor,
+    notify: Callable[[str], None],
+    save_state: Callable[[], None] = lambda: None,
+) -> Context:
+    """`starts` are the headers up to the attempt that is being delivered."""
+    return Context(
+        run_id=starts[-1].run,
+        name=starts[-1].name,
+        started=starts[0].time,
+        attempt=starts[-1].attempt,
+        folder=folder.path,
+        work_dir=folder.work_dir,
+        tags={key: value for start in starts for key, value in start.tags.items()},
+        state=cursor.state,
+        save_state=save_state,
+        notify=notify,
+    )
+
+
+def batches(events: Sequence[Event], size: int) -> Iterator[list[Event]]:
+    """Batches of up to `size` points. An upload goes alone, so that its failure repeats nothing else."""
+    batch: list[Event] = []
+    points = 0
+    for event in events:
+        if isinstance(event, Scalars):
+            weight = len(event.values) + len(event.schedule)
+        else:
+            weight = size + 1 if isinstance(event, Checkpoint | Artifact) else 1
+        if batch and points + weight > size:
+            yield batch
+            batch, points = [], 0
+        batch.append(event)
+        points += weight
+    if batch:
+        yield batch
+
+
+class BatchWriter:
+    def __init__(
+        self, backend: Backend, folder: RunFolder, cursor: Cursor, notify: Callable[[str], None]
+    ) -> None:
+        self._backend = backend
+        self._folder = folder
+        self._cursor = cursor
+        self._notify = notify
+        self._reported: set[str] = set()
+
+    def send(self, batch: Sequence[Event]) -> None:
+        """All or nothing, as far as the cursor is concerned."""
+        cursor = self._cursor
+        state, listed, count = copy.deepcopy(cursor.state), len(cursor.skipped), cursor.skipped_count
+        try:
+            self._write([ready for event in batch if (ready := self._with_file(event))])
+        except BaseException:
+            self._restore(state)
+            cursor.skipped, cursor.skipped_count = cursor.skipped[:listed], count
+            raise
+
+    def _write(self, batch: Sequence[Event]) -> None:
+        if not batch:
+            return
+        state = copy.deepcopy(self._cursor.state)
+        try:
+            self._backend.write(batch)
+        except RejectedError as error:
+            self._restore(state)
+            if parts := _halves(batch):
+                for part in parts:
+                    self._write(part)
+            else:
+                self._skip(batch[0], str(error))
+
+    def _restore(self, state: dict[str, object]) -> None:
+        self._cursor.state.clear()
+        self._cursor.state.update(state)
+
+    def _with_file(self, event: Event) -> Event | None:
+        if not isinstance(event, Checkpoint | Artifact | Image):
+            return event
+        try:
+            if isinstance(event, Checkpoint):
+                if found := staging.locate(self._folder, event):
+                    return replace(event, file=str(found), sha256=staging.digest(found))
+            elif (path := self._folder.inside(event.file)).is_file() or path.is_dir():
+                return replace(event, file=str(path))
+            self._skip(event, "its file is gone, has changed, or lies outside the run's folder")
+        except FormatError as error:
+            self._skip(event, str(error))
+        return None
+
+    def _skip(self, event: Event, reason: str) -> None:
+        what, step = _label(event), getattr(event, "step", None)
+        self._cursor.skip(redact_text(f"{what}{'' if step is None else f' at step {step}'}: {reason[:300]}"))
+        if what not in self._reported and len(self._reported) < MAX_LISTED:
+            self._reported.add(what)
+            self._notify(f"skipped {what}: {reason[:300]}. `hookline runs` lists all that was skipped")
+
+
+def _halves(batch: Sequence[Event]) -> list[Sequence[Event]]:
+    if len(batch) > 1:
+        return [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+    row = batch[0]
+    if not isinstance(row, Scalars) or len(row.values) + len(row.schedule) < 2:
+        return []
+    values = [[replace(row, values={name: value}, schedule={})] for name, value in row.values.items()]
+    return [*values, *([replace(row, values={}, schedule={tag: v})] for tag, v in row.schedule.items())]
+
+
+def _label(event: Event) -> str:
+    if isinstance(event, Scalars):
+        return repr(next(iter(event.by_tag()), "an empty row"))
+    kind = type(event).__name__.lower()
+    return f"{kind} {event.name!r}" if isinstance(event, Keyed | Checkpoint | Artifact) else f"the {kind}"

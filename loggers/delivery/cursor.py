@@ -1,0 +1,91 @@
+"""How far one destination has come. Saved only after the backend has taken everything before it."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loggers._util.jsonable import spell_non_finite
+from loggers.delivery.windows import StepAxis, Windows
+from loggers.errors import FormatError
+from loggers.events import Checkpoint, Destination, Status
+from loggers.journal.folder import RunFolder, is_safe_name
+
+CURSOR_FORMAT = 1
+MAX_LISTED = 100
+
+
+class Cursor(msgspec.Struct, kw_only=True):
+    format: int = CURSOR_FORMAT
+    attempt: int = 0
+    offset: int = 0
+    journal_seq: int = 0
+    """The last journal event before `offset`."""
+    handed_seq: int = 0
+    """Ahead of `journal_seq` while a backend holds events that are not yet safe."""
+    ending: Status | None = None
+    """Set once all of the attempt is delivered."""
+    closed: bool = False
+    """The backend has taken `ending` too."""
+    seq: int = 0
+    """The number of the last event given to the backend."""
+    windows: Windows = msgspec.field(default_factory=Windows)
+    axis: StepAxis = msgspec.field(default_factory=StepAxis)
+    waiting: dict[str, Checkpoint] = {}
+    """The checkpoint that goes up when the run ends, by tag."""
+    postponed: list[Checkpoint] = []
+    """Checkpoints whose upload failed while all else could go on, oldest first."""
+    superseded: dict[int, float] = {}
+    """By attempt, the last step that survived when this destination joined the run."""
+    state: dict[str, Any] = {}
+    skipped: list[str] = []
+    skipped_count: int = 0
+    added: Destination | None = None
+    """The settings of a destination that `hookline sync --to` added."""
+    changed: dict[int, Destination] = {}
+    """By attempt, what `hookline sync --set` put in place of the journal's settings."""
+
+    def skip(self, what: str) -> None:
+        self.skipped_count += 1
+        if len(self.skipped) < MAX_LISTED:
+            self.skipped.append(what)
+
+
+def cursor_path(folder: RunFolder, name: str, suffix: str = "json") -> Path:
+    if not is_safe_name(name):
+        raise FormatError(f"{folder.path} names a destination {name!r}, which is not a valid name")
+    return folder.inside(f"cursors/{name}.{suffix}")
+
+
+def cursor_names(folder: RunFolder) -> list[str]:
+    return sorted(path.stem for path in folder.path.glob("cursors/*.json"))
+
+
+def read_cursor(folder: RunFolder, name: str) -> Cursor:
+    path = cursor_path(folder, name)
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] <= CURSOR_FORMAT:
+            return msgspec.convert(data, Cursor, strict=False, str_keys=True)
+    except FileNotFoundError:
+        return Cursor()
+    except (ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+        raise FormatError(f"{path} is damaged ({error}). Delete it to deliver from the start.") from error
+    raise FormatError(
+        f"{path} has cursor format {data['format']} and this hookline reads up to {CURSOR_FORMAT}. "
+        "Upgrade hookline to go on."
+    )
+
+
+def save_cursor(folder: RunFolder, name: str, cursor: Cursor) -> None:
+    draft = cursor_path(folder, name, "new")
+    draft.parent.mkdir(exist_ok=True)
+    with draft.open("wb") as file:
+        file.write(msgspec.json.encode(spell_non_finite(msgspec.to_builtins(cursor))))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(cursor_path(folder, name))

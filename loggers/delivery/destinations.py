@@ -1,0 +1,140 @@
+"""How a run remembers its destinations, and how far that memory is believed.
+
+A journal can come from anyone. Options that name a host or a path are followed only if they carry this user's
+signature, or if the user names them again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import json
+import os
+import secrets
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from loggers._util import notices
+from loggers._util.secrets import MASK, redact
+from loggers.backends.base import Backend
+from loggers.backends.registry import backend_class, configure, kind_of, options_of
+from loggers.delivery.cursor import cursor_names, read_cursor
+from loggers.errors import ArgumentError, suggest
+from loggers.events import Destination
+from loggers.journal.folder import RunFolder
+from loggers.journal.reader import read_starts
+
+
+def remember(name: str, backend: Backend) -> Destination:
+    kind, options = kind_of(backend), redact(options_of(backend))
+    try:
+        signature = _sign(_read_key() or _create_key(), kind, options)
+    except OSError as error:
+        notices.inform(f"no signing key ({notices.describe(error)}), so `hookline sync` will need --trust")
+        signature = ""
+    return Destination(name, kind, options, signature)
+
+
+def recorded_destinations(folder: RunFolder) -> dict[str, tuple[Destination, int]]:
+    """By name: the newest settings, and the last attempt that the destination is owed."""
+    starts = read_starts(folder)
+    found = {each.name: (each, start.attempt) for start in starts for each in start.destinations}
+    for name in cursor_names(folder):
+        cursor, (_, through) = read_cursor(folder, name), found.get(name, (None, 0))
+        if cursor.added and through < starts[-1].attempt:
+            found[name] = (cursor.added, starts[-1].attempt)
+        elif name in found and through in cursor.changed:
+            found[name] = (cursor.changed[through], through)
+    return found
+
+
+def restore(
+    folder: RunFolder, name: str, overrides: Mapping[str, Any] | None = None, trust: bool = False
+) -> Backend:
+    """The backend that the run knows as `name`, with `overrides` in place of the recorded options."""
+    known = recorded_destinations(folder)
+    if name not in known:
+        raise ArgumentError(f"{folder.path} has no destination {name!r}. {suggest(name, known)}")
+    destination, _ = known[name]
+    cls = backend_class(destination.backend)
+    options = dict(destination.options)
+    named = dict(overrides or {})
+    for option, variable in cls.environment.items():
+        value = os.environ.get(variable)
+        if value and option not in named and redact(value) == options.get(option):
+            named[option] = value
+    recorded = {option: value for option, value in options.items() if option not in named}
+    if not (trust or _is_ours(destination)):
+        _refuse_foreign_options(name, cls, recorded)
+    for option, value in recorded.items():
+        if isinstance(value, str) and MASK in value:
+            raise ArgumentError(
+                f"{name}: the journal holds no credentials, so {option} ({value}) is incomplete. "
+                f"Give it with --set {name}.{option}=..."
+                + (f" or {cls.environment[option]}" if option in cls.environment else "")
+            )
+    options |= {
+        option: _without_masked(value) for option, value in recorded.items() if option not in cls.portable
+    }
+    return configure(cls, options | named).resolve()
+
+
+def _without_masked(value: Any) -> Any:
+    """A nested credential is left out, so that the SDK looks for it in its usual places."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_masked(item) for key, item in value.items() if item != MASK}
+
+
+def _refuse_foreign_options(name: str, cls: type[Backend], recorded: Mapping[str, Any]) -> None:
+    harmless = cls.portable.union(Backend.__struct_fields__)
+    foreign = {option: value for option, value in recorded.items() if value and option not in harmless}
+    if foreign:
+        flags = (
+            "--set "
+            + shlex.quote(f"{name}.{option}={value if isinstance(value, str) else json.dumps(value)}")
+            for option, value in foreign.items()
+        )
+        raise ArgumentError(
+            f"{name}: this run was recorded by another user or on another machine, so the places that it names "
+            f"are not followed. Name them, or others, yourself ({' '.join(flags)}), or pass --trust."
+        )
+
+
+def _is_ours(destination: Destination) -> bool:
+    key = _read_key()
+    return bool(key) and hmac.compare_digest(
+        _sign(key, destination.backend, destination.options).encode(), destination.signature.encode()
+    )
+
+
+def _sign(key: bytes, kind: str, options: Mapping[str, Any]) -> str:
+    return hmac.new(key, json.dumps([kind, options], sort_keys=True).encode(), hashlib.sha256).hexdigest()
+
+
+def _key_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "hookline" / "key"
+
+
+def _read_key() -> bytes:
+    try:
+        return _key_path().read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def _create_key() -> bytes:
+    path = _key_path()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"key.{secrets.token_hex(4)}")
+    draft.touch(mode=0o600)
+    try:
+        draft.write_text(secrets.token_hex(32))
+        os.link(draft, path)  # of several first runs at once, one wins
+    except FileExistsError:
+        pass
+    finally:
+        draft.unlink()
+    return path.read_bytes()

@@ -1,0 +1,182 @@
+"""Moves one destination's cursor through the journal. It knows nothing of threads or waiting."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from loggers.backends.base import Backend
+from loggers.delivery.batches import BatchWriter, batches, make_context
+from loggers.delivery.cursor import Cursor, read_cursor, save_cursor
+from loggers.delivery.router import Router
+from loggers.errors import BlockedError, UploadError
+from loggers.events import Checkpoint, End, Event, Resume, Status
+from loggers.journal.folder import RunFolder
+from loggers.journal.reader import CHUNK_BYTES, is_live, read_chunk, read_starts, surviving_steps
+
+_UPLOAD_RETRY_SECONDS = 10.0
+
+
+class Delivery:
+    """The caller holds the destination's lock. After an exception, `advance` can be called again."""
+
+    def __init__(
+        self, folder: RunFolder, name: str, backend: Backend, through: int, notify: Callable[[str], None]
+    ) -> None:
+        self._folder = folder
+        self._name = name
+        self._backend = backend
+        self._through = through
+        self._notify = notify
+        self._retry_at = 0.0
+        self._saved = read_cursor(folder, name)
+        if self._saved.attempt == 0:
+            self._saved.attempt = folder.attempts()[0]
+            limits = surviving_steps(folder)
+            self._saved.superseded = {n: limit for n, limit in limits.items() if limit != float("inf")}
+            save_cursor(folder, name, self._saved)
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.cursor = copy.deepcopy(self._saved)
+        self.outbox: deque[list[Event]] = deque()
+        self._router = Router(self._name, self._backend, self.cursor, self._notify)
+        self._batches = BatchWriter(self._backend, self._folder, self.cursor, self._notify)
+        self._is_open = False
+        self._unsaved = self._has_read_all = False
+        self.done = False
+
+    @property
+    def has_caught_up(self) -> bool:
+        """All that a live attempt had written at the last read is delivered."""
+        return self._has_read_all and not (self.outbox or self._unsaved or self.cursor.ending)
+
+    @property
+    def _is_at_end(self) -> bool:
+        return self.cursor.ending is not None and self.cursor.attempt >= self._through
+
+    def advance(self) -> bool:
+        """Do the next piece of work. False if there is none until the journal grows."""
+        cursor = self.cursor
+        if self.outbox:
+            self._send_next()
+        elif self._unsaved:
+            self._save()
+        elif (
+            cursor.postponed and not cursor.closed and (self._is_at_end or time.monotonic() >= self._retry_at)
+        ):
+            self._queue(cursor.postponed[:1])
+        elif cursor.ending and not cursor.closed:
+            self._close(cursor.ending)
+        else:
+            return self._read()
+        return True
+
+    def _read(self) -> bool:
+        cursor = self.cursor
+        was_live = is_live(self._folder, cursor.attempt)
+        chunk = read_chunk(self._folder.journal(cursor.attempt), cursor.offset)
+        self._has_read_all = was_live and chunk.end - cursor.offset < CHUNK_BYTES
+        if chunk.end > cursor.offset:
+            # A copy of a live run looks killed. If the rest is copied later, delivery goes on.
+            cursor.offset, cursor.ending, cursor.closed = chunk.end, None, False
+            for problem in chunk.problems:
+                cursor.skip(problem)
+                self._notify(problem)
+            self._queue(self._route(chunk.events))
+        elif cursor.closed:
+            later = [n for n in self._folder.attempts() if cursor.attempt < n <= self._through]
+            self.done = not later
+            if later:
+                cursor.attempt, cursor.offset, cursor.ending, cursor.closed = later[0], 0, None, False
+        elif was_live:
+            return False
+        else:
+            self._queue(self._end("killed"))
+        return not self.done
+
+    def _route(self, events: list[Event]) -> list[Event]:
+        cursor, routed = self.cursor, []
+        limit = cursor.superseded.get(cursor.attempt)
+        for event in events:
+            if limit is None or isinstance(event, Resume) or getattr(event, "step", limit) <= limit:
+                routed += self._router.route(event)
+        if events:
+            cursor.journal_seq = events[-1].seq
+            if isinstance(events[-1], End):
+                routed += self._end(events[-1].status)
+        return routed
+
+    def _end(self, status: Status) -> list[Event]:
+        self.cursor.ending = status
+        return self._router.finish(is_final=self.cursor.attempt >= self._through)
+
+    def _queue(self, events: Sequence[Event]) -> None:
+        # An empty batch opens the backend, so that a run shows in its tracker before it has a point.
+        self.outbox.extend(list(batches(events, self._backend.batch_size)) or [[]])
+        self._unsaved = True
+
+    def _send_next(self) -> None:
+        self._open()
+        batch = self.outbox[0]
+        try:
+            if batch and isinstance(batch[0], Checkpoint):
+                self._send_checkpoint(batch[0])
+            else:
+                self._batches.send(batch)
+        except BlockedError:
+            self._rewind()
+            raise
+        self.outbox.popleft()
+
+    def _send_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """One that fails by itself lets the metrics pass. Checkpoints keep their order, so `last` stays true."""
+        postponed, started = self.cursor.postponed, time.monotonic()
+        if postponed and checkpoint is not postponed[0]:
+            postponed.append(checkpoint)
+            return
+        try:
+            self._batches.send([checkpoint])
+        except UploadError as error:
+            if not postponed:
+                postponed.append(checkpoint)
+                self._notify(f"checkpoints are kept and will be sent again, since {error}")
+            elif self._is_at_end:
+                raise
+            # An upload that fails slowly must leave most of the time to the metrics.
+            self._retry_at = time.monotonic() + max(_UPLOAD_RETRY_SECONDS, 10 * (time.monotonic() - started))
+        else:
+            del postponed[:1]
+
+    def _open(self) -> None:
+        if self._is_open:
+            return
+        starts = [start for start in read_starts(self._folder) if start.attempt <= self.cursor.attempt]
+        self._backend.open(make_context(self._folder, starts, self.cursor, self._notify, self._save_state))
+        self._save_state()
+        self._is_open = True
+
+    def _save_state(self) -> None:
+        self._saved.state = copy.deepcopy(self.cursor.state)
+        save_cursor(self._folder, self._name, self._saved)
+
+    def _close(self, status: Status) -> None:
+        self._open()
+        try:
+            self._backend.close(status)
+        except Exception:
+            self._rewind()
+            raise
+        self._is_open = False
+        self.cursor.closed = self._unsaved = True
+
+    def _save(self) -> None:
+        self.cursor.handed_seq = self.cursor.journal_seq
+        saved: Cursor = self._saved
+        if self.cursor.closed or not self._backend.durable_on_close:
+            saved = copy.deepcopy(self.cursor)
+        saved.handed_seq = self.cursor.handed_seq
+        save_cursor(self._folder, self._name, saved)
+        self._saved, self._unsaved = saved, False

@@ -1,0 +1,18 @@
+"""A runner's settings as a run's config."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loggers._util.jsonable import to_plain
+from loggers._util.secrets import redact
+
+
+def runner_config(runner: Any) -> dict[str, Any]:
+    """`meta['config_dict']`, then the rest of `meta`, as plain data without secrets."""
+    meta = {key: value for key, value in (runner.meta or {}).items() if key not in ("hook_msgs", "fp16")}
+    config = to_plain(meta.pop("config_dict", None) or {})
+    values: dict[str, Any] = redact(
+        to_plain(meta) | (config if isinstance(config, dict) else {"config": config})
+    )
+    return values

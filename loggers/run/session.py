@@ -1,0 +1,214 @@
+"""One attempt of a run, on the rank that writes: its journal, its courier, and a timer for the chores."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from loggers._util import notices
+from loggers._util.digest import size_of
+from loggers.backends.base import Backend
+from loggers.courier.supervisor import Supervisor, assignment_for
+from loggers.delivery.backlog import backlog
+from loggers.delivery.cleanup import StagingCleaner
+from loggers.delivery.in_process import InProcessDelivery
+from loggers.errors import HooklineError
+from loggers.events import End, Event, Pause, Scalars
+from loggers.journal import staging
+from loggers.journal.writer import JournalWriter
+from loggers.run.values import Transfer
+
+_TICK_SECONDS = 1.0
+_TICKS_PER_FSYNC = 5
+_MAX_ROWS_IN_FLIGHT = 10_000
+
+
+class Session:
+    """Safe to call from any thread."""
+
+    def __init__(
+        self,
+        writer: JournalWriter,
+        in_process: Mapping[str, Backend],
+        couriered: Mapping[str, Backend],
+        timeout: float,
+        system_interval: float | None,
+    ) -> None:
+        self.folder = writer.folder
+        self.start = writer.start
+        self.step = 0
+        """The newest training step."""
+        self._writer = writer
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._in_flight: deque[tuple[Event, Transfer | None]] = deque()
+        self._closed = threading.Event()
+        self._once = notices.Once()
+        self._in_process = [InProcessDelivery(self.folder, self.start, *each) for each in in_process.items()]
+        self._has_taker = any(backend.checkpoints for backend in (*in_process.values(), *couriered.values()))
+        self._hasher = ThreadPoolExecutor(1, "hookline-hasher")
+        self._supervisor = self._cleaner = None
+        if couriered or system_interval:
+            attempt = self.start.attempt
+            assignments = [assignment_for(name, backend, attempt) for name, backend in couriered.items()]
+            self._supervisor = Supervisor(
+                self.folder, assignments, attempt, timeout, system_interval, self._sample
+            )
+        else:
+            self._cleaner = StagingCleaner(self.folder, notices.warn)
+        self._timer = threading.Thread(target=self._do_chores, name="hookline-timer", daemon=True)
+        self._timer.start()
+
+    def record(self, event: Event, transfer: Transfer | None = None) -> None:
+        """Write the event now or, if it or an earlier row is still on a device, as soon as that arrives."""
+        event.time = event.time or time.time()
+        if os.getpid() != self._pid:
+            self._once.warn("fork", "a forked process cannot log to its parent's run; its rows are dropped")
+            return
+        with self._lock:
+            if self._closed.is_set():
+                self._once.warn("closed", f"a {type(event).__name__} event came after the run was closed")
+            elif transfer is None and not self._in_flight:
+                self._write(event)
+            else:
+                self._in_flight.append((event, transfer))
+                self._land(wait=len(self._in_flight) > _MAX_ROWS_IN_FLIGHT)
+
+    def keep_checkpoint(self, source: Path, *, link: bool) -> tuple[str, int]:
+        """Stage `source`, and return its place and size.
+
+        If that takes a copy which nobody waits for, only note its digest, for a later replay.
+        """
+        if link or self._has_taker or self.folder.work_dir not in source.parents:
+            place = staging.stage(self.folder, source, link=link)
+            return place, size_of(self.folder.path / place)
+        place, version = staging.new_place(staging.STAGED, source.name), staging.version_of(source)
+
+        def note_digest() -> None:
+            try:
+                sha256 = staging.digest(source)
+                if staging.version_of(source) == version:
+                    staging.leave_digest(self.folder, place, sha256)
+            except FileNotFoundError:
+                pass  # pruned already, so there is nothing to replay
+            except OSError as error:
+                self._once.warn("digest", f"{source} could not be hashed: {notices.describe(error)}")
+
+        self._hasher.submit(note_digest)
+        return place, size_of(source)
+
+    def flush(self) -> None:
+        """Put everything so far on the disk itself."""
+        with self._lock:
+            self._land(wait=True)
+        self._fsync()
+
+    def _land(self, *, wait: bool) -> None:
+        while self._in_flight:
+            event, transfer = self._in_flight[0]
+            try:
+                if transfer is not None:
+                    if not (wait or transfer.is_ready()):
+                        return
+                    transfer.finish()
+            except RuntimeError as error:
+                self._in_flight.popleft()
+                self._once.warn(
+                    "device", f"a row could not be read from its device: {notices.describe(error)}"
+                )
+            else:
+                self._in_flight.popleft()
+                self._write(event)
+
+    def _write(self, event: Event) -> None:
+        self._writer.append(event)
+        for destination in self._in_process:
+            destination.deliver(event)
+
+    def _sample(self, values: dict[str, float]) -> None:
+        with self._turn() as is_open:
+            if is_open:
+                self.record(Scalars(mode="system", step=self.step, values=values))
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """The lock, for the threads that `close` waits for. False once the run is closed.
+
+        A signal handler can call `close` from inside `record`, which then never lets go of the lock.
+        """
+        while not self._lock.acquire(timeout=0.1):
+            if self._closed.is_set():
+                yield False
+                return
+        try:
+            yield not self._closed.is_set()
+        finally:
+            self._lock.release()
+
+    def _do_chores(self) -> None:
+        seen = paused = synced = self._writer.seq
+        ticks = 0
+        while not self._closed.wait(_TICK_SECONDS):
+            with self._turn() as is_open:
+                if not is_open:
+                    return
+                self._land(wait=False)
+                if self._writer.recover() and paused != seen == self._writer.seq and self._supervisor:
+                    self._writer.append(Pause(time=time.time()))
+                    paused = self._writer.seq
+                seen = self._writer.seq
+            ticks += 1
+            if ticks % _TICKS_PER_FSYNC == 0 and synced != seen:
+                synced = seen
+                self._fsync()
+            if self._cleaner:
+                self._cleaner.sweep()
+
+    def _fsync(self) -> None:
+        try:
+            self._writer.sync()
+        except OSError as error:
+            self._once.warn("fsync", f"the journal could not be synced to disk: {notices.describe(error)}")
+
+    def close(self, end: End) -> None:
+        """End the attempt and wait for delivery, as long as that advances."""
+        if os.getpid() != self._pid:
+            return
+        end.time = time.time()
+        with self._lock:
+            self._land(wait=True)
+            self._closed.set()
+        self._timer.join()
+        try:
+            self._writer.close(end)
+        except OSError as error:
+            notices.warn(f"the journal could not be closed: {notices.describe(error)}")
+        for destination in self._in_process:
+            destination.deliver(end)
+        self._hasher.shutdown()
+        if self._cleaner:
+            self._cleaner.sweep()
+        if self._supervisor:
+            self._supervisor.wait(self._writer.seq)
+            self._report_backlog()
+
+    def _report_backlog(self) -> None:
+        try:
+            owed = ", ".join(
+                f"{name} ({count} events)" for name, count in backlog(self.folder).items() if count
+            )
+        except (OSError, HooklineError) as error:
+            owed = f"unknown ({notices.describe(error)})"
+        if owed:
+            notices.warn(f"not delivered yet: {owed}. To finish, run: {sync_command(self.folder.path)}")
+
+
+def sync_command(path: Path) -> str:
+    return f"hookline sync {shlex.quote(str(path))}"

@@ -1,0 +1,1 @@
+"""From a runner's steps to a `Run` and its logger hooks."""

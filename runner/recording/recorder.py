@@ -1,0 +1,273 @@
+"""Turns a runner's steps into rows, once for all logger hooks, so that their order cannot matter.
+
+The runner calls it on every rank. Methods marked collective exchange data between the ranks.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections import deque
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from msgspec.structs import replace
+
+from loggers._util.ranks import global_rank
+from loggers.delivery.windows import Means
+from loggers.events import Plan, Scalars, Status, Text
+from loggers.hooks.base import TIMING, LoggerHook
+from loggers.run import Run
+from loggers.run.optimizers import OptimizersReader
+from loggers.run.rows import RowMaker
+from loggers.run.values import Transfer, start_transfer
+from runner.recording.exchange import reduce_means, reduce_rows, world_size
+from runner.recording.hooked_run import HookedRun
+
+
+class Recorder:
+    def __init__(self, runner: Any) -> None:
+        self.latest: dict[str, float] = {}
+        """By tag, the newest validation results and the means of the last training epoch."""
+        self.memory: dict[str, dict[str, Any]] = {}
+        """What inline hooks need in order to find their tracker's run again. Saved in checkpoints."""
+        self._runner = runner
+        self._hooked: HookedRun | None = None
+        self._resume: dict[str, Any] | None = None
+        self._rows = RowMaker()
+        self._optimizers = OptimizersReader()
+        self._queue: deque[tuple[Scalars, Transfer | None]] = deque()
+        self._train_means, self._val_means = Means(), Means()
+        self._val_batches: deque[tuple[Scalars, Transfer | None]] = deque()
+        self._phase_names: set[str] = set()
+        self._evaluation_names: set[str] = set()
+        self._schedule: dict[str, Any] = {}
+        self._position = Scalars(mode="train", step=0)
+        self._in_step = self._has_outputs = self._is_distributed = self._by_epoch = False
+
+    @property
+    def run(self) -> Run | None:
+        """For logging text, images, histograms and files from a hook. None without logger hooks."""
+        return self._hooked.run if self._hooked else None
+
+    def start(self, plan: Plan, by_epoch: bool = True, has_val_phase: bool = False) -> None:
+        runner = self._runner
+        self._by_epoch, self._is_distributed = by_epoch, world_size() > 1
+        self._position = Scalars(mode="train", step=runner.iter, epoch=runner.epoch + (not by_epoch))
+        if has_val_phase:
+            self._phase_names.add("loss")
+        if hooks := [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]:
+            resume = self._resume and self._resume | {"step": runner.iter}
+            self._hooked = HookedRun(runner, hooks, plan, resume)
+
+    def begin_step(self) -> None:
+        runner = self._runner
+        self._position = position = Scalars(mode="train", step=runner.iter + 1, epoch=runner.epoch + 1)
+        self._in_step, self._has_outputs = True, False
+        if self._hooked is None:
+            return
+        self._hooked.run.step = position.step
+        self._schedule = self._optimizers.read(runner.optimizer)
+        if self._by_epoch:
+            position.epoch_step, position.epoch_steps = runner.inner_iter + 1, _length(runner.data_loader)
+
+    def record_outputs(self, outputs: Mapping[str, Any]) -> None:
+        values, loss = outputs.get("log_vars"), outputs.get("loss")
+        if values is None:
+            values = {}
+        is_scalar = isinstance(loss, int | float) or getattr(loss, "ndim", None) == 0
+        if is_scalar and hasattr(values, "keys") and "loss" not in values:
+            values = {**values, "loss": loss}
+        samples = self._rows.weight(outputs.get("num_samples", 1))
+        self._runner.log_buffer.update(values, samples)
+        if self._runner.mode == "val":
+            self._take_val_batches()
+        else:
+            self._position.samples, self._has_outputs = samples, True
+
+    def end_step(self) -> None:
+        self._take_step()
+        self._in_step = False
+        hooked = self._hooked
+        is_awaited = (
+            hooked is not None
+            and (self._is_distributed or hooked.has_listeners)
+            and hooked.is_awaited(self._position, by_anyone=self._is_distributed)
+        )
+        self._drain(now=is_awaited)
+
+    def end_phase(self) -> dict[str, float]:
+        """Collective. The phase's sample-weighted means."""
+        if self._runner.mode == "val":
+            self._take_val_batches(wait=True)
+            means, self._val_means = reduce_means(self._val_means).result(), Means()
+            self._take_output()
+            self._add_validation(_claim(means, self._phase_names, self._evaluation_names, "phase_"))
+            self._drain(now=True)
+            return means
+        means = self.train_means()
+        self._train_means = Means()
+        self.latest |= {f"train/{name}": value for name, value in means.items()}
+        return means
+
+    def train_means(self) -> dict[str, float]:
+        """Collective. The means of the training phase so far."""
+        self.flush()
+        return reduce_means(self._train_means).result()
+
+    def record_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """Collective."""
+        self._take_step()
+        self._add_evaluation(metrics)
+        self._drain(now=True)
+
+    def record_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        step: int,
+        epoch: int | None,
+        last: bool = True,
+        best: bool = False,
+    ) -> None:
+        if self._hooked:
+            self._hooked.record_checkpoint(os.fspath(path), step, epoch, last, best)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Collective. Journals the current step first, so that a kill after the save leaves no gap."""
+        self.flush()
+        means = reduce_means(self._train_means) if self._is_distributed else self._train_means
+        state = {
+            "run": self._hooked.run.state_dict() if self._hooked else self._resume,
+            "latest": self.latest,
+            "memory": self.memory,
+            "train_totals": means.totals,
+            "phase_names": sorted(self._phase_names),
+            "evaluation_names": sorted(self._evaluation_names),
+        }
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = copy.deepcopy(state)
+        self._resume, self.latest, self.memory = state["run"], state["latest"], state["memory"]
+        self._train_means = Means(state["train_totals"] if global_rank() == 0 else {})
+        self._phase_names, self._evaluation_names = set(state["phase_names"]), set(state["evaluation_names"])
+
+    def close(self, status: Status, error: BaseException | None = None) -> None:
+        if (hooked := self._hooked) is None:
+            return
+        try:
+            # After a failure the other ranks may be anywhere, so rank 0's own values have to do.
+            was_distributed, self._is_distributed = self._is_distributed, False
+            for row, transfer in self._queue if was_distributed else ():
+                hooked.run.record(row, transfer)
+            # `flush` takes nothing in val mode, but `after_run` may have left results.
+            if self._runner.mode == "val":
+                self._take_output()
+            if self._has_outputs or not self._in_step:
+                self.flush()
+        finally:
+            self._hooked, self._resume = None, hooked.run.state_dict()
+            self._queue.clear()
+            hooked.close(status, error)
+
+    def flush(self) -> None:
+        """Collective. Journal all that is owed."""
+        self._take_step()
+        self._drain(now=True, more_may_come=self._in_step)
+
+    def _take_step(self) -> None:
+        """Queue what the step has logged so far. A later call queues the rest as a second row of that step."""
+        buffer = self._runner.log_buffer
+        if self._runner.mode == "val":
+            return
+        if buffer.output and not buffer.ready:
+            buffer.update(buffer.take_output())
+        values = buffer.take_step() if self._position.step > 0 else {}
+        is_first, self._has_outputs = self._has_outputs, False
+        if values or is_first:
+            row = replace(self._position, values={}, schedule=dict(self._schedule) if is_first else {})
+            self._fill(row, values)
+            self._enqueue(row)
+        self._take_output()
+
+    def _take_output(self) -> None:
+        if self._runner.log_buffer.output and (written := self._runner.log_buffer.take_output()):
+            self._add_evaluation(written)
+
+    def _take_val_batches(self, *, wait: bool = False) -> None:
+        for values, count in self._runner.log_buffer.take_updates():
+            step, epoch = self._position.step, self._position.epoch
+            row = Scalars(mode="val", step=step, epoch=epoch, samples=self._rows.weight(count))
+            self._fill(row, {name: value for name, value in values.items() if name not in TIMING})
+            self._val_batches.append((row, start_transfer(row)))
+        for row in _arrived(self._val_batches, wait):
+            self._val_means.add(row.values, row.samples)
+
+    def _add_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        self._add_validation(_claim(metrics, self._evaluation_names, self._phase_names, "eval_"))
+
+    def _add_validation(self, values: Mapping[str, Any]) -> None:
+        position = self._position
+        row = Scalars(mode="val", step=position.step, epoch=position.epoch, between_steps=not self._in_step)
+        row.schedule = dict(self._schedule or self._optimizers.read(self._runner.optimizer))
+        self._fill(row, values)
+        if transfer := start_transfer(row):
+            transfer.finish()
+        self.latest |= {f"val/{name}": value for name, value in row.values.items()}
+        self._enqueue(row)
+
+    def _fill(self, row: Scalars, values: Mapping[str, Any]) -> None:
+        if self._rows.is_ordinary(values):
+            row.values = dict(values)
+            return
+        for event in self._rows.split(values, row, by_name=False):
+            if isinstance(event, Text) and self._hooked:
+                self._hooked.record_text(event)
+
+    def _enqueue(self, row: Scalars) -> None:
+        row.time, transfer = time.time(), start_transfer(row)
+        self._queue.append((row, transfer))
+        if self._hooked and not self._is_distributed:
+            self._hooked.run.record(row, transfer)
+
+    def _drain(self, *, now: bool, more_may_come: bool = False) -> None:
+        hooked = self._hooked
+        must_exchange = hooked is not None and self._is_distributed
+        if must_exchange and not now:
+            return
+        rows = _arrived(self._queue, now)
+        for row in rows:
+            if row.mode == "train":
+                self._train_means.add(row.values, row.samples)
+        if hooked is None:
+            return
+        if must_exchange:
+            rows = reduce_rows(rows)
+            for row in rows:
+                hooked.run.record(row)
+        if hooked.has_listeners:
+            hooked.show(rows, more_may_come=more_may_come)
+
+
+def _arrived(queue: deque[tuple[Scalars, Transfer | None]], wait: bool) -> list[Scalars]:
+    rows = []
+    while queue and (wait or (head := queue[0][1]) is None or head.is_ready()):
+        row, transfer = queue.popleft()
+        if transfer:
+            transfer.finish()
+        rows.append(row)
+    return rows
+
+
+def _claim(values: Mapping[str, Any], ours: set[str], theirs: set[str], prefix: str) -> dict[str, Any]:
+    """A val phase and an evaluation can both report `loss`. Whichever came second gains a prefix."""
+    ours.update(str(name) for name in values.keys() - theirs)
+    return {prefix + name if name in theirs else name: value for name, value in values.items()}
+
+
+def _length(loader: Sized) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None  # an iterable dataset
