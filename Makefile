@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-stack lint bench chaos constraints
+.PHONY: demo test test-fast test-stack lint bench chaos constraints
 
 demo: .venv/.demo
 	$(BIN)/hookline demo
@@ -9,13 +9,16 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
+test-fast: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow and not stack'
+
 test-stack: .venv/.dev
 	stack/test
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 bench: .venv/.dev .peers/.installed

@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 def private_home(tmp_path_factory):
     """Keeps keys, caches and SDK state out of the developer's home."""
     home = tmp_path_factory.mktemp("home")
-    for name in ("XDG_CONFIG", "XDG_CACHE", "XDG_DATA"):
+    for name in ("XDG_CONFIG", "XDG_CACHE", "XDG_DATA", "XDG_STATE"):
         os.environ[f"{name}_HOME"] = str(home / name)
     for name in ("WANDB_CONFIG", "WANDB_CACHE", "WANDB_DATA", "CLEARML_CACHE"):
         os.environ[f"{name}_DIR"] = str(home / name)

@@ -36,7 +36,7 @@ def export(
     from loggers.errors import ArgumentError
     from loggers.record import read_runs
     from loggers.record.export import FORMATS, select
-    from loggers.record.output import replacing
+    from loggers.record.output import output_file
 
     target = Path(out)
     if out.endswith("/") or target.is_dir():
@@ -51,7 +51,7 @@ def export(
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()
         return
-    with replacing(target) as file:
+    with output_file(target) as file:
         file.writelines(chunks)
     if target.is_file():  # a pipe may be our own output
         typer.echo(f"Wrote {target}")

@@ -86,9 +86,9 @@ def _print_summary(label: str, preview: "SchedulePreview") -> None:
 
 
 def _write_csv(previews: Mapping[str, "SchedulePreview"], path: Path) -> None:
-    from loggers.record.output import replacing
+    from loggers.record.output import output_file
 
-    with replacing(path) as file:
+    with output_file(path) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file, "replace"), lineterminator="\n")
         writer.writerow(["config", "tag", "step", "epoch", "value"])
         for label, preview in previews.items():

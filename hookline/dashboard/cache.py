@@ -15,9 +15,8 @@ import msgspec
 import numpy as np
 
 from loggers._util import notices
-from loggers.errors import HooklineError
+from loggers._util.files import replacing
 from loggers.journal import codec
-from loggers.record.output import replacing
 from loggers.record.scan import FIRST_VALUE, Scan, Shape
 
 FORMAT_VERSION = 1
@@ -34,10 +33,6 @@ class _Header(msgspec.Struct):
     blocks: list[tuple[Shape, int]]
     events: bytes
     problems: list[str]
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hookline"
 
 
 def digest_to(journal: Path, offset: int) -> bytes:
@@ -102,9 +97,9 @@ class Cache:
     def _write(self, path: Path, parts: Iterable[Any]) -> None:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(path) as file:
+            with replacing(path) as draft, draft.open("wb") as file:
                 file.writelines(parts)
-        except (OSError, HooklineError) as error:
+        except OSError as error:
             self._once.warn(
                 "write",
                 f"the dashboard cannot keep its index ({notices.describe(error)}), so long runs will be read "

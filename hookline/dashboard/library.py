@@ -11,11 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from hookline.dashboard.cache import Cache, cache_home
+from hookline.dashboard.cache import Cache
 from hookline.dashboard.index import Index
 from hookline.dashboard.sources import Listing, Source
 from hookline.dashboard.summary import Summary
 from loggers._util import notices
+from loggers._util.homes import user_folder
 from loggers.delivery.backlog import backlog
 from loggers.errors import HooklineError, RunNotFoundError
 from loggers.journal.folder import RunFolder
@@ -39,7 +40,7 @@ class Entry:
 class Library:
     def __init__(self, locations: Sequence[str | os.PathLike[str]]) -> None:
         self.sources = [Source(location) for location in locations]
-        self._home = cache_home()
+        self._home = user_folder("cache")
         cache = Cache(self._home)
         cache.prune()
         self._index = Index(cache)

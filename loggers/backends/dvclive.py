@@ -19,7 +19,7 @@ def start_live(arguments: dict[str, Any]) -> Any:
     try:
         return importlib.import_module("dvclive").Live(**arguments)
     except TypeError as error:
-        raise BlockedError(f"{error}; mend the arguments for dvclive.Live") from error
+        raise BlockedError(f"{error}; fix the arguments for dvclive.Live") from error
 
 
 def checked_name(tag: str) -> str:

@@ -102,7 +102,7 @@ class TensorboardBackend(Backend, kw_only=True):
         self._append([self._text("hookline/status", status), ending])
 
     def _append(self, records: list[Any]) -> None:
-        # At the saved offset, not the file's end: a repeated batch overwrites itself and mends a torn record.
+        # At the saved offset, not the file's end: a repeated batch overwrites itself and repairs a torn record.
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
             file.seek(self._state["size"])
             file.write(b"".join([frame(record.SerializeToString()) for record in records]))

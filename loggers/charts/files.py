@@ -15,7 +15,7 @@ from loggers.charts.figure import Figure, lay_out
 from loggers.charts.panels import Panel, arrange
 from loggers.errors import ArgumentError, require, suggest
 from loggers.record.choose import Paths, distinct_labels, read_runs
-from loggers.record.output import replacing
+from loggers.record.output import output_file
 
 Curves = Mapping[str, Mapping[str, tuple[Sequence[float], Sequence[float]]]]
 _LIBRARIES = {".png": "matplotlib", ".svg": "matplotlib", ".html": "plotly"}
@@ -113,6 +113,6 @@ def _save(
         from loggers.charts import image
 
         content = image.render(figure, target.suffix.lower()[1:])
-    with replacing(target) as file:
+    with output_file(target) as file:
         file.write(content)
     return target

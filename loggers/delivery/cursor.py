@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from loggers._util.files import write_whole
 from loggers._util.jsonable import spell_non_finite
 from loggers.delivery.windows import StepAxis, Windows
 from loggers.errors import FormatError
@@ -82,10 +82,6 @@ def read_cursor(folder: RunFolder, name: str) -> Cursor:
 
 
 def save_cursor(folder: RunFolder, name: str, cursor: Cursor) -> None:
-    draft = cursor_path(folder, name, "new")
-    draft.parent.mkdir(exist_ok=True)
-    with draft.open("wb") as file:
-        file.write(msgspec.json.encode(spell_non_finite(msgspec.to_builtins(cursor))))
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(cursor_path(folder, name))
+    path = cursor_path(folder, name)
+    path.parent.mkdir(exist_ok=True)
+    write_whole(path, msgspec.json.encode(spell_non_finite(msgspec.to_builtins(cursor))), durable=True)

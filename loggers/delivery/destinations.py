@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from loggers._util import notices
+from loggers._util.homes import user_folder
 from loggers._util.secrets import MASK, redact
 from loggers.backends.base import Backend
 from loggers.backends.registry import backend_class, configure, kind_of, options_of
@@ -115,7 +116,7 @@ def _sign(key: bytes, kind: str, options: Mapping[str, Any]) -> str:
 
 
 def _key_path() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "hookline" / "key"
+    return user_folder("config") / "key"
 
 
 def _read_key() -> bytes:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from loggers._util import notices
+from loggers._util.files import write_whole
 from loggers.errors import ArgumentError
 from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Start
 from loggers.journal.codec import encode
@@ -80,9 +81,7 @@ class JournalWriter:
 
     def _create(self, path: Path) -> int:
         self._reserve.write_bytes(b"\n" * _RESERVE_BYTES)  # room for the last lines, should the disk fill
-        draft = path.with_suffix(".new")  # so that no reader meets a journal without its header
-        draft.write_bytes(encode(self.start))
-        draft.rename(path)
+        write_whole(path, encode(self.start))  # so that no reader meets a journal without its header
         return os.open(path, os.O_WRONLY | os.O_APPEND)
 
     def append(self, event: Event) -> None:

@@ -86,7 +86,7 @@ def _writing(files: Files, snapshot: Snapshot) -> Iterator[Lease]:
 
 
 def _holds(files: Files, sha256: str, lease: Lease) -> bool:
-    """Reads the blob back, so that a new snapshot mends a damaged one and never inherits it."""
+    """Reads the blob back, so that a new snapshot repairs a damaged one and never inherits it."""
     try:
         with files.open(layout.blob_path(sha256)) as file:
             return digest(file, lambda _: lease.keep_alive()) == sha256

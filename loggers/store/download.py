@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from loggers._util.digest import digest_path, files_below, size_of
+from loggers._util.files import sync
 from loggers.errors import ArgumentError, FormatError, HooklineError
 from loggers.store.blobs import chunks
 from loggers.store.layout import Snapshot
@@ -92,8 +92,7 @@ def download(fetch: Callable[[Path], None], target: Path, sha256: str, size: int
                 f"Nothing was written to {target}."
             )
         for path in files_below(draft):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(path)
         _publish(draft, target, sha256)
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from loggers._util.files import replacing
 from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError, FormatError, MissingPackageError, require
 from loggers.store.layout import DRAFTS
@@ -94,16 +95,8 @@ class FolderFiles(Files):
         target, draft = self._locate(path), self._locate(f"{DRAFTS}/{uuid.uuid4().hex}.part")
         for folder in (target.parent, draft.parent):
             folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("xb") as file:
-                file.writelines(chunks)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
-        _sync_folder(target.parent)
+        with replacing(target, durable=True, draft=draft), draft.open("xb") as file:
+            file.writelines(chunks)
 
     def list(self, folder: str) -> list[Entry]:
         return sorted(self._walk(self._locate(folder), folder), key=lambda entry: entry.path)
@@ -210,14 +203,3 @@ def _modified(info: dict[str, Any]) -> float:
         if (value := info.get(key)) is not None:
             return float(value if isinstance(value, int | float) else value.timestamp())
     raise FormatError(f"this file system does not tell when {info['name']} was written, as a store needs")
-
-
-def _sync_folder(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network mounts cannot sync a folder
-            raise
-    finally:
-        os.close(fd)

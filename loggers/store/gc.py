@@ -137,4 +137,4 @@ def _blobs_of(snapshots: Iterable[Snapshot]) -> set[str]:
 
 
 def _refuse(error: FormatError) -> NoReturn:
-    raise FormatError(f"{error}, so gc cannot tell which blobs it needs. Mend or delete that file first.")
+    raise FormatError(f"{error}, so gc cannot tell which blobs it needs. Fix or delete that file first.")

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from loggers._util import notices
+from loggers._util.files import write_whole
 from loggers.errors import FormatError, HooklineError
 from loggers.events import FORMAT_VERSION, Artifact, Checkpoint, End, Image, Resume, Start
 from loggers.journal import codec
@@ -48,7 +49,7 @@ def update_mirror(files: Files, url: str, attempts: Sequence[Attempt], cache_dir
             if positions[index].seen != seen:
                 _catch_up(files, attempts, index, positions[index], folder)
                 positions[index].seen = seen
-                _replace(state, msgspec.json.encode(positions))
+                write_whole(state, msgspec.json.encode(positions))
     finally:
         lock.release()
     return folder.path
@@ -85,7 +86,7 @@ def _catch_up(
             attempt=index + 1,
             tags=attempt.tags,
         )
-        _replace(journal, codec.encode(start))
+        write_whole(journal, codec.encode(start))
         at.written = journal.stat().st_size
     parent = parent_index(attempts, index)
     with journal.open("rb+") as file:
@@ -139,10 +140,4 @@ def _fetch_image(files: Files, run_id: str, name: str, folder: Path) -> None:
         if hashlib.sha256(data).hexdigest() != match[1]:
             raise FormatError(f"{name} does not match its checksum")
         target.parent.mkdir(exist_ok=True)
-        _replace(target, data)
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_suffix(".new")
-    draft.write_bytes(data)
-    draft.replace(path)
+        write_whole(target, data)

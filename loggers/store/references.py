@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 import shutil
 from pathlib import Path
 
 from loggers._util.digest import digest_path
+from loggers._util.homes import user_folder
 from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
 from loggers.journal.locks import Lock
@@ -46,8 +46,7 @@ def fetch_reference(text: str) -> Path:
     run, which, url = parse_reference(text)
     store = Store(url)
     snapshot = find_checkpoint(store, store.run(run).id, "last" if which is None else which)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hookline", "checkpoints")
-    target = cache / snapshot.sha256 / file_name(snapshot.name)
+    target = user_folder("cache") / "checkpoints" / snapshot.sha256 / file_name(snapshot.name)
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = Lock(target.with_name(".lock"))
     lock.acquire(timeout=math.inf)  # one rank downloads; the kernel frees the lock if it dies

@@ -6,16 +6,16 @@ import os
 import shutil
 import tempfile
 import time
-import uuid
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from loggers._util.files import DRAFT_SUFFIX, replacing, sync
 from loggers.errors import ArgumentError, HooklineError
 from runner.arguments import check
 from runner.checkpoint.weights_only import plain_checkpoint
@@ -24,7 +24,6 @@ from runner.models import unwrap
 PathLike = str | os.PathLike[str]
 
 LATEST = "latest.pth"
-_PARTIAL = ".partial"
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -61,38 +60,17 @@ def prepare_folder(folder: Path, argument: str) -> None:
         raise ArgumentError(
             f"Cannot write to {argument} {folder}: {error.strerror}. Choose another."
         ) from error
-    for leftover in folder.glob(f".*{_PARTIAL}"):
+    for leftover in folder.glob(f".*{DRAFT_SUFFIX}"):
         with suppress(FileNotFoundError):
             if time.time() - leftover.lstat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 leftover.unlink()
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{_PARTIAL}")
-    try:
-        yield partial
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-    with suppress(OSError):  # Some network file systems cannot sync a folder.
-        _sync(path.parent)
-
-
 def write_checkpoint(checkpoint: Mapping[str, Any], path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _replacing(path) as partial:
+        with replacing(path, durable=True) as partial:
             torch.save(checkpoint, partial)
-            _sync(partial)
     except (OSError, RuntimeError) as error:
         raise CheckpointError(
             f"Could not write {path}: {error}. Check the free space and permissions; earlier checkpoints are intact."
@@ -103,7 +81,7 @@ def link_latest(path: Path, folder: Path) -> None:
     """Make `latest.pth` a symlink to `path`, else a hard link, else a copy."""
     if path == folder / LATEST:
         return
-    with _replacing(folder / LATEST) as partial:
+    with replacing(folder / LATEST) as partial:
         try:
             os.symlink(os.path.relpath(path, folder), partial)
         except (OSError, NotImplementedError):
@@ -111,7 +89,7 @@ def link_latest(path: Path, folder: Path) -> None:
                 os.link(path, partial)
             except OSError:
                 shutil.copyfile(path, partial)
-                _sync(partial)
+                sync(partial)
 
 
 def weights_to_cpu(state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:

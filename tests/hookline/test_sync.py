@@ -175,7 +175,7 @@ def test_a_corrected_setting_is_remembered_so_that_the_command_can_be_repeated()
     Path("file").touch()
     train("w", [StoreBackend(store="file/store")], timeout=0)
     for _ in range(2):
-        result = hookline("sync", "w", "--set", "store.store=mended")
+        result = hookline("sync", "w", "--set", "store.store=fixed")
         assert result.returncode == 0, result.stderr
     assert pull_checkpoint("w", "pulled").path.read_text() == "weights 3"
 
@@ -190,6 +190,6 @@ def test_a_run_that_cannot_be_read_does_not_keep_the_others_from_their_settings(
     edit_journal(train("w/newer"), '"format":1', '"format":99')
     Path("file").touch()
     train("w/sound", [StoreBackend(store="file/store")], timeout=0)
-    result = hookline("sync", "w", "--set", "store.store=mended")
+    result = hookline("sync", "w", "--set", "store.store=fixed")
     assert (result.returncode, "Upgrade hookline" in result.stderr) == (1, True)
-    assert stored_checkpoints("mended") == [b"weights 3"]
+    assert stored_checkpoints("fixed") == [b"weights 3"]
