@@ -10,27 +10,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
-
-def _layers(model: nn.Module) -> Iterator[nn.Module]:
-    """`model`, then each thing that it wraps."""
-    while True:
-        yield model
-        if isinstance(model, DistributedDataParallel | DataParallel):
-            model = model.module
-        elif isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
-            model = compiled
-        else:
-            return
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    return list(_layers(model))[-1]
+from loggers._util.models import layers_of
+from loggers._util.models import unwrap as unwrap
 
 
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
-    return next((layer for layer in _layers(model) if isinstance(layer, DistributedDataParallel)), None)
+    return next((layer for layer in layers_of(model) if isinstance(layer, DistributedDataParallel)), None)
 
 
 def call_step(model: nn.Module, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import math
 import msgspec
 import numpy as np
 
-from loggers.charts.panels import lower_is_better
+from loggers._util.direction import is_lower_better
 from loggers.events import Status
 from loggers.record import RunRecord
 
@@ -36,7 +36,7 @@ def summarize(record: RunRecord, revision: str) -> Summary:
     for tag in record.keys():
         values = record.points(tag)[1]
         last[tag] = float(values[-1])
-        extreme, worst = (np.min, math.inf) if lower_is_better(tag) else (np.max, -math.inf)
+        extreme, worst = (np.min, math.inf) if is_lower_better(tag) else (np.max, -math.inf)
         if (reached := float(extreme(values, where=np.isfinite(values), initial=worst))) != worst:
             best[tag] = reached
     problems = [*record.problems, *(gap.describe() for gap in record.gaps)]

@@ -9,8 +9,9 @@ from typing import Any
 
 from hookline.dashboard.library import Entry, Library
 from loggers._util import notices
+from loggers._util.direction import is_lower_better
 from loggers._util.jsonable import flatten, spell_non_finite
-from loggers.charts.panels import PALETTE, headline_tags, lower_is_better, schedule_of
+from loggers.charts.panels import PALETTE, headline_tags, schedule_of
 from loggers.errors import HooklineError
 from loggers.record import RunRecord
 from loggers.record.choose import distinct_labels
@@ -41,7 +42,7 @@ def _usual_columns(entries: Sequence[Entry]) -> list[str]:
 
 
 def _best_is(tag: str) -> str | None:
-    return None if schedule_of(tag) else "min" if lower_is_better(tag) else "max"
+    return None if schedule_of(tag) else "min" if is_lower_better(tag) else "max"
 
 
 def _row(library: Library, entry: Entry, label: str, columns: Sequence[str]) -> Json:

@@ -14,6 +14,7 @@ from typing import Any
 from loggers._util import notices
 from loggers._util.digest import digest_path, size_of
 from loggers._util.jsonable import to_plain
+from loggers._util.models import unwrap
 from loggers._util.secrets import redact
 from loggers.backends.base import CheckpointPolicy
 from loggers.backends.mlflow import STATUS, MlflowBackend, checkpoint_tags
@@ -72,7 +73,7 @@ class MlflowLoggerHook(TrackerHook):
         if self.log_model and status == "finished":
             try:
                 with self.artifact(run, "models", kind="model") as path, _without_advice():
-                    self.mlflow_pytorch.save_model(_unwrapped(runner.model), path, **self._model_options())
+                    self.mlflow_pytorch.save_model(unwrap(runner.model), path, **self._model_options())
             except Exception as error:
                 self.warn_of(error, "could not save the model")
 
@@ -103,7 +104,7 @@ class MlflowLoggerHook(TrackerHook):
 
     def close_inline(self, runner: Any, status: Status) -> None:
         if self.log_model and status == "finished":
-            model = _unwrapped(runner.model)
+            model = unwrap(runner.model)
             self._try(lambda: self.mlflow_pytorch.log_model(model, name="models", **self._model_options()))
         if self._owns_run:
             self.mlflow.end_run(STATUS[status])
@@ -134,9 +135,3 @@ def _without_advice() -> Iterator[None]:
     finally:
         for name in names:
             logging.getLogger(name).removeFilter(is_error)
-
-
-def _unwrapped(model: Any) -> Any:
-    from torch import nn
-
-    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model

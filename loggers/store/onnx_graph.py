@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loggers._util import notices
+from loggers._util.models import unwrap
 from loggers.errors import ArgumentError, require
 
 if TYPE_CHECKING:
@@ -191,9 +192,7 @@ def _tensors(output: object) -> list[torch.Tensor]:
 def _twin(model: torch.nn.Module, forward_kwargs: Mapping[str, Any] | None) -> torch.nn.Module:
     import torch
 
-    while isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    model = unwrap(model)
     # Given to deepcopy as already copied, so that the accelerator never holds the weights twice.
     copies: dict[int, Any] = {id(buffer): _on_cpu(buffer) for buffer in model.buffers()}
     copies |= {id(weight): torch.nn.Parameter(_on_cpu(weight), False) for weight in model.parameters()}

@@ -2,39 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from loggers.errors import ArgumentError, suggest
+from loggers._util.direction import has_word, is_lower_better
+from loggers.errors import suggest
 from runner.arguments import check, one_of
-
-GREATER_KEYS = (
-    "acc",
-    "accuracy",
-    "AR",
-    "AP",
-    "auc",
-    "auroc",
-    "precision",
-    "recall",
-    "f1",
-    "mAP",
-    "dice",
-    "mDice",
-    "iou",
-    "mIoU",
-    "mAcc",
-    "aAcc",
-    "psnr",
-    "ssim",
-    "bleu",
-)
-LESS_KEYS = ("loss", "error", "err", "mse", "rmse", "mae", "perplexity", "ppl", "wer", "fid")
-
-
-def _words(name: str) -> str:
-    return f" {' '.join(re.findall(r'[a-z]+|[0-9]+', name.lower()))} "
 
 
 def infer_rule(
@@ -46,24 +19,18 @@ def infer_rule(
     """Whether "greater" or "less" is better, from the whole words of `name` unless `rule` says."""
     if rule is not None:
         return one_of("rule", rule, ("greater", "less"))
-    given = {"greater": greater_keys, "less": less_keys}
-    own = {side: [keys] if isinstance(keys, str) else list(keys or ()) for side, keys in given.items()}
-    usual = {
-        side: keys for side, keys in (("greater", GREATER_KEYS), ("less", LESS_KEYS)) if given[side] is None
-    }
-    # `top1` alone is an accuracy, but in `top1_error` it only says which error.
-    weak = {"greater": ["top"]} if greater_keys is None else {}
-    for keys_by_side in (own, usual, weak):
-        sides = [
-            side for side, keys in keys_by_side.items() if any(_words(key) in _words(name) for key in keys)
-        ]
-        if len(sides) == 1:
-            return sides[0]
-        if sides:
-            break
-    raise ArgumentError(
-        f"Cannot tell whether a higher {name!r} is better. Pass rule='greater' or rule='less'."
+    is_greater, is_less = (
+        has_word(name, [keys] if isinstance(keys, str) else keys or ()) for keys in (greater_keys, less_keys)
     )
+    if is_greater != is_less:
+        return "less" if is_less else "greater"
+    # A list that the user gives replaces our words for that side.
+    usual = is_lower_better(name, lower=less_keys is None, higher=greater_keys is None)
+    check(
+        usual is not None,
+        f"Cannot tell whether a higher {name!r} is better. Pass rule='greater' or rule='less'.",
+    )
+    return "less" if usual else "greater"
 
 
 def as_number(value: Any) -> float | None:

@@ -123,7 +123,7 @@ def test_rules_come_from_whole_words(name, options, rule):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: EvalHook(make_loader(), save_best="acc_loss"), "Pass rule="),
+        (lambda: EvalHook(make_loader(), save_best="acc_mse"), "Pass rule="),
         (lambda: EvalHook(make_loader(), save_best="stopwatch"), "Pass rule="),
         (lambda: EvalHook(make_loader(), intervall=2), "Did you mean 'interval'"),
         (lambda: EvalHook(DataLoader([0])), "evaluate"),
