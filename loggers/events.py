@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 FORMAT_VERSION = 1
 
 Status = Literal["running", "finished", "failed", "interrupted", "killed"]
+DropKind = Literal["dropped", "overwritten", "masked"]
 
 
 class BaseEvent(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False, tag_field="event", tag=str.lower):
@@ -167,6 +170,24 @@ class Gap(BaseEvent, kw_only=True):
         )
 
 
+class Dropped(BaseEvent, kw_only=True):
+    """`count` more values of `key` were not kept as they were given."""
+
+    key: str
+    kind: DropKind
+    reason: str
+    """The warning that the first one gave: its cause, and the fix."""
+    count: int
+
+    @staticmethod
+    def totals(events: Iterable[Dropped]) -> list[Dropped]:
+        """One for each key and kind, with the counts added up."""
+        totals: dict[tuple[str, str], Dropped] = {}
+        for event in events:
+            totals.setdefault((event.key, event.kind), replace(event, count=0)).count += event.count
+        return list(totals.values())
+
+
 class End(BaseEvent, kw_only=True):
     """The last line of an attempt that was not killed."""
 
@@ -187,5 +208,6 @@ Event = (
     | Checkpoint
     | Pause
     | Gap
+    | Dropped
     | End
 )

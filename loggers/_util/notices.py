@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import reprlib
 import sys
 
 from loggers._util.secrets import redact_text
 
 logger = logging.getLogger("hookline")
 logger.setLevel(logging.INFO)
+_short = reprlib.Repr()
+_short.maxlevel, _short.maxstring, _short.maxother = 2, 200, 200
 
 
 def warn(message: str) -> None:
@@ -22,9 +25,20 @@ def inform(message: str) -> None:
 
 def describe(error: BaseException, limit: int = 400) -> str:
     """One line, without secrets."""
-    text = " ".join(redact_text(str(error)).split())
+    try:
+        text = " ".join(redact_text(str(error)).split())
+    except Exception:  # the error's own `__str__` failed, so its type has to do
+        text = ""
     text = text if len(text) <= limit else text[: limit - 1] + "…"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def show(value: object) -> str:
+    """A short `repr` of anything, however large or broken it is."""
+    try:
+        return _short.repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
 
 
 class Once:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from loggers.backends.base import Backend
 from loggers.delivery.cursor import Cursor
 from loggers.delivery.windows import StepAxis
-from loggers.events import Artifact, Checkpoint, End, Event, Keyed, Pause, Plan, Scalars, Start
+from loggers.events import Artifact, Checkpoint, Dropped, End, Event, Keyed, Pause, Plan, Scalars, Start
 
 
 class Router:
@@ -27,7 +27,7 @@ class Router:
             return self._rows(cursor.windows.add(event, self._backend))
         if isinstance(event, Pause):
             return self._seal()
-        if isinstance(event, Start | End):
+        if isinstance(event, Start | Dropped | End):
             return []
         if isinstance(event, Plan):
             cursor.windows.total_steps = event.total_steps

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from loggers._util import notices
 from loggers.errors import ArgumentError, suggest
-from loggers.events import Artifact, Checkpoint, Config, Event, Gap, Keyed, Plan, Resume, Status
+from loggers.events import Artifact, Checkpoint, Config, Dropped, Event, Gap, Keyed, Plan, Resume, Status
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import newest_run, read_starts, read_status, surviving_steps
 from loggers.record.scan import EPOCH, FIRST_VALUE, SEQ, STEP, TIME, Floats, Scan, scan_file
@@ -67,11 +67,13 @@ class RunRecord:
         self.media: list[Keyed] = []
         self.resumes: list[Resume] = []
         self.gaps: list[Gap] = []
+        self.dropped: list[Dropped] = []
         self.problems: list[str] = []
         self._columns: dict[str, list[_Column]] = defaultdict(list)
         self._clocks: list[_Column] = []
         for attempt, last_step in surviving_steps(folder).items():
             self._add_attempt(scan(folder.journal(attempt)), last_step)
+        self.dropped = Dropped.totals(self.dropped)
 
     def __repr__(self) -> str:
         return f"<RunRecord {self.id} {self.name!r}: {self.status}, {len(self._columns)} tags>"
@@ -105,6 +107,8 @@ class RunRecord:
                 self.resumes.append(event)
             case Gap():
                 self.gaps.append(event)
+            case Dropped():
+                self.dropped.append(event)
 
     def keys(self) -> list[str]:
         """The scalar tags."""

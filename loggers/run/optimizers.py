@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loggers._util.jsonable import clean
+from loggers.run.drops import Drops
+from loggers.run.rates import is_known_after_step, momentum_of, rate_after_step, rate_before_step
+from loggers.run.step_hooks import unwrap_optimizer
 from loggers.run.values import to_number
-
-
-def momentum_of(group: Mapping[str, Any]) -> Any:
-    momentum = group.get("momentum")
-    if momentum is not None:
-        return momentum
-    betas = group.get("betas")
-    return betas[0] if betas else 0.0
 
 
 class _Curves:
@@ -31,7 +27,7 @@ class _Curves:
             into[self._tag] = values[0]
             return
         if {*map(type, values)} != {float}:
-            values = [to_number(float("nan") if value is None else value) for value in values]
+            values = [to_number(math.nan if value is None else value) for value in values]
         into[self._tag] = _snapshot(values[0])
         if len(values) == 1:
             return
@@ -56,7 +52,8 @@ class _Curves:
         self._tags = {leader: tag for leader, tag in self._tags.items() if leader in leaders}
         for leader in first.values():
             if leader not in self._tags:
-                tag = f"{self._tag}/{clean(str(groups[leader].get('name') or f'group_{leader}'))}"
+                name = groups[leader].get("name") or groups[leader].get("group_name") or f"group_{leader}"
+                tag = f"{self._tag}/{clean(str(name))}"
                 self._tags[leader] = f"{tag}_{leader}" if tag in self._tags.values() else tag
 
 
@@ -65,31 +62,82 @@ def _snapshot(value: Any) -> Any:
 
 
 class ScheduleReader:
-    """For one optimizer. `name` tells it from others: `learning_rate/<name>`."""
+    """For one optimizer. `name` tells it from others: `learning_rate/<name>`. Nothing here raises."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self, name: str | None, drops: Drops) -> None:
         suffix = "" if name is None else f"/{clean(str(name))}"
-        self._lr = _Curves(f"learning_rate{suffix}", marks=("initial_lr", "fix_lr"))
+        self._tag = f"learning_rate{suffix}"
+        self._lr = _Curves(self._tag, marks=("initial_lr", "fix_lr"))
         self._momentum = _Curves(f"momentum{suffix}", marks=("initial_momentum",))
+        self._drops = drops
+        self._unfinished: tuple[Any, Sequence[Mapping[str, Any]], list[Any]] | None = None
 
-    def read(self, optimizer: Any, into: dict[str, Any]) -> None:
-        if groups := optimizer.param_groups:
-            self._lr.read(groups, [group.get("lr") for group in groups], into)
-            self._momentum.read(groups, [momentum_of(group) for group in groups], into)
+    def read(self, optimizer: Any, into: dict[str, Any], groups: Sequence[Mapping[str, Any]] = ()) -> None:
+        """Call before the step, and `finish` after it."""
+        try:
+            if groups := groups or optimizer.param_groups:
+                self._momentum.read(groups, [momentum_of(group) for group in groups], into)
+                rates = [rate_before_step(group) for group in groups]
+                if is_known_after_step(groups[0]):
+                    self._unfinished = (optimizer, groups, rates)
+                else:
+                    self._read_rates(groups, rates, into)
+        except Exception as error:
+            self._drops.failed(self._tag, error)
+
+    def finish(self, into: dict[str, Any]) -> None:
+        """Add the rate of an optimizer that works it out during its step."""
+        if self._unfinished is None:
+            return
+        (optimizer, groups, before), self._unfinished = self._unfinished, None
+        try:
+            optimizer = unwrap_optimizer(optimizer) if groups[0].get("relative_step") else optimizer
+            rates = [rate_after_step(optimizer, *each) for each in zip(groups, before, strict=True)]
+            self._read_rates(groups, rates, into)
+            if groups[0].get("relative_step") and groups[0].get("scale_parameter"):
+                self._drops.once.warn(
+                    f"scaled {self._tag}",
+                    f"Adafactor gives each parameter a rate of its own; {self._tag!r} is the first one's",
+                )
+        except Exception as error:
+            self._drops.failed(self._tag, error)
+
+    def _read_rates(
+        self, groups: Sequence[Mapping[str, Any]], rates: list[Any], into: dict[str, Any]
+    ) -> None:
+        if rates[0] is None:
+            self._drops.note(
+                self._tag,
+                f"{self._tag!r} was not logged: the optimizer does not state the rate that it uses. "
+                f"If you know it, log it as {self._tag!r}.",
+            )
+        else:
+            self._lr.read(groups, rates, into)
 
 
 class OptimizersReader:
     """For what `runner.optimizer` may be: an optimizer, a dict of them, or None."""
 
-    def __init__(self) -> None:
+    def __init__(self, drops: Drops | None = None) -> None:
+        self._drops = drops or Drops()
         self._readers: dict[str | None, ScheduleReader] = {}
 
     def read(self, optimizers: Any) -> dict[str, Any]:
+        """Outside a step: with the newest rate of an optimizer that works out its own."""
+        return self.finish(self.begin(optimizers))
+
+    def begin(self, optimizers: Any) -> dict[str, Any]:
+        """Before a step. Give the result to `finish` after it."""
         schedule: dict[str, Any] = {}
         is_single = optimizers is None or hasattr(optimizers, "param_groups")
         for name, optimizer in [(None, optimizers)] if is_single else optimizers.items():
             if optimizer is not None:
                 if name not in self._readers:
-                    self._readers[name] = ScheduleReader(name)
+                    self._readers[name] = ScheduleReader(name, self._drops)
                 self._readers[name].read(optimizer, schedule)
+        return schedule
+
+    def finish(self, schedule: dict[str, Any]) -> dict[str, Any]:
+        for reader in self._readers.values():
+            reader.finish(schedule)
         return schedule

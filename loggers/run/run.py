@@ -32,8 +32,10 @@ from loggers.events import (
 from loggers.journal import staging
 from loggers.journal.reader import last_training_step
 from loggers.run import arguments, exits
+from loggers.run.drops import Drops
 from loggers.run.rows import RowMaker, is_all_evaluation
 from loggers.run.session import Session
+from loggers.run.step_hooks import is_optimizer
 from loggers.run.values import Transfer, start_transfer, to_number
 from loggers.run.watcher import Watcher
 
@@ -78,8 +80,10 @@ class Run:
         self.path: Path | None = None
         self.closed = False
         self._session: Session | None = None
+        self.drops = Drops(self.record)
+        """For integrations: warns of, and counts, what they could not log."""
         self._rows = RowMaker()
-        self._watcher = Watcher()
+        self._watcher = Watcher(self.drops)
         self._newest: dict[str, Scalars] = {}
         self._awaits_resume_step = False
         if global_rank() != 0:
@@ -131,7 +135,7 @@ class Run:
         """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too."""
         optimizers = optimizer.items() if isinstance(optimizer, Mapping) else [(name, optimizer)]
         for key, each in optimizers:
-            if not hasattr(each, "register_step_pre_hook"):
+            if not is_optimizer(each):
                 raise ArgumentError(f"watch takes a torch optimizer, not a {type(each).__name__}")
             if self._is_open("the optimizer"):
                 self._watcher.watch(each, key)
@@ -282,6 +286,7 @@ class Run:
         self._watcher.stop()
         if self._session is not None:
             self._log_schedules(self._watcher.take_rest(self.step), None)
+            self.drops.flush()
             self._session.close(End(status=status, error=clean(notices.describe(error)) if error else ""))
 
     def _log_schedules(self, schedules: Iterable[tuple[int, dict[str, Any]]], epoch: int | None) -> None:
@@ -314,7 +319,7 @@ class Run:
         try:
             yield self._is_open(what)
         except Exception as error:
-            self._rows.once.warn(what, f"{what} was not logged: {notices.describe(error)}")
+            self.drops.failed(what, error, what)
 
 
 def _config_values(config: Any) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Recorder:
         if self._hooked is None:
             return
         self._hooked.run.step = position.step
-        self._schedule = self._optimizers.read(runner.optimizer)
+        self._schedule = self._optimizers.begin(runner.optimizer)
         if self._by_epoch:
             position.epoch_step, position.epoch_steps = runner.inner_iter + 1, _length(runner.data_loader)
 
@@ -186,7 +186,9 @@ class Recorder:
         values = buffer.take_step() if self._position.step > 0 else {}
         is_first, self._has_outputs = self._has_outputs, False
         if values or is_first:
-            row = replace(self._position, values={}, schedule=dict(self._schedule) if is_first else {})
+            row = replace(self._position, values={}, schedule={})
+            if is_first:
+                row.schedule = dict(self._optimizers.finish(self._schedule))
             self._fill(row, values)
             self._enqueue(row)
         self._take_output()
