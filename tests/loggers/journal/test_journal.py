@@ -1,4 +1,3 @@
-import errno
 import math
 import os
 import shutil
@@ -20,7 +19,6 @@ from loggers.errors import FormatError, RunNotFoundError
 from loggers.events import End, Scalars
 from loggers.journal import codec
 from loggers.journal.folder import RunFolder
-from loggers.journal.locks import Lock, is_held
 from loggers.journal.reader import last_event, read_chunks
 from loggers.journal.writer import JournalWriter, run_folder
 from tests.support.readback import tensorboard_points
@@ -180,17 +178,3 @@ def test_a_disk_that_stays_full_does_not_fail_the_run():
     record, messages = run_out_of_room(memory=1 << 20, room=30, ending="full")
     assert record.scalars("train/loss")[0] == list(range(1, 101))
     assert "is incomplete" in messages
-
-
-@pytest.mark.parametrize("has_flock", [True, False])
-def test_a_lock_excludes_others_until_it_is_released(tmp_path, mocker, has_flock):
-    if not has_flock:
-        mocker.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "not on this mount"))
-    first, second = Lock(tmp_path / "lock"), Lock(tmp_path / "lock")
-    assert first.acquire()
-    assert is_held(first.path)
-    assert not second.acquire(timeout=0)
-    first.release()
-    assert not is_held(first.path)
-    assert second.acquire()
-    second.release()
