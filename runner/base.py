@@ -17,13 +17,15 @@ from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
 from loggers.events import Status
 from loggers.run.exits import Terminated, status_of
+from loggers.run.signals import SignalsArgument
+from loggers.run.stopping import Stop, StopVote
 from runner.arguments import check, whole_number
 from runner.checkpoint.files import PathLike, make_folder
 from runner.checkpoint.loading import DDP_PREFIX, load_checkpoint
 from runner.checkpoint.resume import Resumption
 from runner.checkpoint.saver import Saver
 from runner.checkpoint.search import find_latest_checkpoint
-from runner.dist import broadcast_object, get_dist_info
+from runner.dist import broadcast_object, follow_device, get_dist_info
 from runner.models import call_step, eval_mode, unwrap
 from runner.param_groups import get_lr, get_momentum, per_group
 from runner.randomness import isolated_rng
@@ -32,7 +34,7 @@ from runner.recording.recorder import Recorder
 from runner.registration import HookRegistration
 from runner.schedules.preview import plan_run
 from runner.schedules.timeline import Timeline
-from runner.stopping import Stop, StopVote
+from runner.stopping import leave_together, watching
 from runner.utils import get_host_info, get_logger, get_time_str
 from runner.workflow import Workflow
 
@@ -53,6 +55,8 @@ class BaseRunner(HookRegistration, ABC):
         meta: dict[str, Any] | None = None,
         max_iters: int | None = None,
         max_epochs: int | None = None,
+        *,
+        stop_signals: SignalsArgument = True,
     ) -> None:
         super().__init__()
         _check_arguments(model, batch_processor, optimizer, logger, meta)
@@ -84,7 +88,7 @@ class BaseRunner(HookRegistration, ABC):
         self.saver = Saver(self)
         self.log_buffer = RunnerLogBuffer()
         self.recorder = Recorder(self)
-        self._stop = StopVote()
+        self._stop = StopVote(True if stop_signals is None else stop_signals)
         self._has_run = False
         self.is_running = False
         self.batch_is_waiting = False
@@ -203,6 +207,7 @@ class BaseRunner(HookRegistration, ABC):
         """`resume` from the newest whole checkpoint in `folder` (the work dir), if there is one."""
         folders = [folder] if folder is not None else self.saver.folders()
         check(folders, "auto_resume needs a folder, since the runner has no work_dir.")
+        follow_device(self.model)
         found = find_latest_checkpoint(*folders, logger=self.logger) if self.rank == 0 else None
         if (found := broadcast_object(found)) is not None:
             self.resume(found, **options)
@@ -293,7 +298,8 @@ class BaseRunner(HookRegistration, ABC):
         self.workflow = Workflow.parse(data_loaders, workflow, self)
         if self._has_run:
             self.recorder = Recorder(self)
-        with self._stop.watching():
+        follow_device(self.model)
+        with watching(self._stop):
             try:
                 self._has_run = self.is_running = True
                 self._start()
@@ -301,9 +307,11 @@ class BaseRunner(HookRegistration, ABC):
                 self._finish()
             except BaseException as error:
                 self._tear_down(error)
+                if isinstance(error, Terminated):
+                    leave_together(self._stop)
                 raise
             self._tear_down(None)
-        if self._stop.wish is Stop.SIGTERM:
+        if self._stop.wish is Stop.SIGNALLED:
             raise Terminated
 
     def _start(self) -> None:
@@ -335,14 +343,14 @@ class BaseRunner(HookRegistration, ABC):
 
     def _finish(self) -> None:
         if self._stop.agreed:
-            status: Status = "interrupted" if self._stop.agreed is Stop.SIGTERM else "finished"
+            status: Status = "interrupted" if self._stop.agreed is Stop.SIGNALLED else "finished"
             self.call_hook("before_stop", status)
             if status == "interrupted":
                 self.saver.save_unless_saved()
-        self._stop.finish()
+        self._stop.read_vote()
         self.saver.wait()
-        if self._stop.agreed is Stop.SIGTERM:
-            self.logger.warning("Stopped by SIGTERM after iteration %d", self.iter)
+        if self._stop.agreed is Stop.SIGNALLED:
+            self.logger.warning("Stopped by %s after iteration %d", self._stop.cause, self.iter)
             raise Terminated
         self.call_hook("after_run")
 

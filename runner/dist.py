@@ -6,13 +6,14 @@ import functools
 import os
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from loggers._util.ranks import group_info
 from runner.arguments import check, one_of
+from runner.models import device_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,6 +49,15 @@ def init_dist(launcher: str, backend: str = "nccl", **kwargs: Any) -> None:
 def get_dist_info() -> tuple[int, int]:
     """(rank, world size)."""
     return group_info() or (0, 1)
+
+
+def follow_device(model: torch.nn.Module) -> None:
+    """Make the model's GPU the current one, if a job with its own `init_process_group` has not.
+
+    NCCL sends objects through the current GPU, and hangs if that is the first one on every rank.
+    """
+    if get_dist_info()[1] > 1 and (device := device_of(model)).type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def master_only(function: Callable[P, T]) -> Callable[P, T | None]:
@@ -110,8 +120,3 @@ def allreduce_params(params: Iterable[torch.Tensor], coalesce: bool = True, buck
 def allreduce_grads(params: Iterable[torch.Tensor], coalesce: bool = True, bucket_size_mb: int = -1) -> None:
     grads = [param.grad for param in params if param.requires_grad and param.grad is not None]
     allreduce_params(grads, coalesce, bucket_size_mb)
-
-
-def host_group() -> dist.ProcessGroup:
-    """A new group for CPU tensors, whose collectives neither wait for a GPU nor queue behind the gradients."""
-    return cast("dist.ProcessGroup", dist.new_group(backend="gloo"))

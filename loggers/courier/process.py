@@ -17,7 +17,7 @@ import msgspec
 from loggers._util.jsonable import clean
 from loggers._util.notices import describe
 from loggers._util.secrets import redact_text
-from loggers.courier.protocol import Done, Job, Notice, Progress, Report, Reporter
+from loggers.courier.protocol import JOB_SIGNALS, Done, Job, Notice, Progress, Report, Reporter
 from loggers.courier.system import sample_forever
 from loggers.courier.worker import Worker
 from loggers.delivery.cleanup import StagingCleaner
@@ -38,9 +38,9 @@ class _Log(io.TextIOWrapper):
 
 
 def main(report_fd: int) -> None:
-    # A scheduler signals the whole job. The trainer answers; we stay to deliver its last events.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in JOB_SIGNALS:
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)  # the supervisor started us with them blocked
     job = msgspec.convert(json.loads(sys.stdin.buffer.readline()), Job)
     sys.path += [path for path in job.import_paths if path not in sys.path]
     sys.stdout = sys.stderr = _Log(sys.stderr.buffer)

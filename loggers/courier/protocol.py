@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
+
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""A scheduler sends these to the whole job. The trainer answers; the courier stays to deliver its last events."""
 
 
 class Assignment(msgspec.Struct):

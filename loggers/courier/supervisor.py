@@ -18,7 +18,16 @@ import msgspec
 from loggers._util import notices
 from loggers.backends.base import Backend
 from loggers.backends.registry import import_path, options_of
-from loggers.courier.protocol import Assignment, Done, Job, Notice, Progress, Report, SystemSample
+from loggers.courier.protocol import (
+    JOB_SIGNALS,
+    Assignment,
+    Done,
+    Job,
+    Notice,
+    Progress,
+    Report,
+    SystemSample,
+)
 from loggers.journal.folder import RunFolder
 
 DEFAULT_TIMEOUT = 30.0
@@ -64,6 +73,8 @@ class Supervisor:
         threading.Thread(target=self._keep_running, name="hookline-supervisor", daemon=True).start()
 
     def _keep_running(self) -> None:
+        # The courier inherits this thread's mask, which protects it until it has handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
         restarts = restarts_after_end = 0
         while restarts_after_end <= _MAX_RESTARTS_AFTER_END:
             try:

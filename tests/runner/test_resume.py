@@ -2,6 +2,7 @@ import logging
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -401,6 +402,30 @@ def test_sigterm_saves_at_the_steps_end_and_exits_non_zero(length, hooks):
     assert resumed.auto_resume().name == "iter_6.pth"
     train(resumed, make_loader(shuffle=True))
     assert same_weights(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "number", "has_handler", "stops"),
+    [
+        ({}, signal.SIGUSR1, False, True),
+        ({}, signal.SIGUSR2, False, True),
+        ({}, signal.SIGUSR1, True, False),
+        ({}, signal.SIGTERM, True, True),
+        ({"stop_signals": ["SIGUSR1"]}, signal.SIGUSR1, True, True),
+        ({"stop_signals": [signal.SIGHUP]}, signal.SIGHUP, False, True),
+        ({"stop_signals": []}, signal.SIGTERM, True, False),
+    ],
+)
+def test_which_signals_save_and_stop(options, number, has_handler, stops, request):
+    handled = []
+    before = signal.signal(number, (lambda *_: handled.append(1)) if has_handler else signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    runner = make_runner(max_iters=4, **options)
+    probe(runner, "before_train_iter", lambda r: r.iter == 1 and signal.raise_signal(number))
+    with pytest.raises(Terminated) if stops else nullcontext():
+        train(runner)
+    assert (runner.iter, Path("work/iter_2.pth").exists()) == ((2, True) if stops else (4, False))
+    assert len(handled) == has_handler
 
 
 def test_sigterm_while_starting_up_keeps_an_owed_evaluation():
