@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -53,18 +53,25 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def argument_names(factory: Callable[..., Any]) -> set[str]:
-    """The keywords of a function, or of a class and the bases to which it passes `**kwargs`."""
+def _parameters(factory: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+    """Those of a function, or of a class and the bases to which it passes `**kwargs`."""
     functions = [factory]
     if isinstance(factory, type):
         functions = [vars(base)["__init__"] for base in factory.__mro__[:-1] if "__init__" in vars(base)]
-    names: set[str] = set()
     for function in functions:
-        parameters = inspect.signature(function).parameters.values()
-        names.update(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+        yield from (parameters := inspect.signature(function).parameters.values())
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            break
-    return names - {"self"}
+            return
+
+
+def argument_names(factory: Callable[..., Any]) -> set[str]:
+    named = (p.name for p in _parameters(factory) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
+    return set(named) - {"self"}
+
+
+def takes_no_other_arguments(factory: Callable[..., Any]) -> bool:
+    """Whether `argument_names` is the whole list: no `**kwargs` is left over."""
+    return not any(p.kind is p.VAR_KEYWORD for p in list(_parameters(factory))[-1:])
 
 
 def reject_unknown(owner: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 from loggers.errors import ArgumentError
-from runner.arguments import argument_names, check, mapping, one_of, reject_unknown
+from runner.arguments import argument_names, check, mapping, one_of, reject_unknown, takes_no_other_arguments
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
-
-_UNEXPECTED = re.compile(r"unexpected keyword argument '([^']*)'")
-_MISSING = re.compile(r"missing \d+ required [\w-]+ arguments?: (.*)")
 
 
 def construct(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
@@ -20,10 +17,12 @@ def construct(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     try:
         return factory(**arguments)
     except TypeError as error:
-        if (unexpected := _UNEXPECTED.search(str(error))) and unexpected[1] in arguments:
-            reject_unknown(factory.__name__, [unexpected[1]], argument_names(factory) - {unexpected[1]})
-        if (missing := _MISSING.search(str(error))) and "__init__" in str(error):
-            raise ArgumentError(f"{factory.__name__} needs {missing[1]}. Add it to the config.") from error
+        parameters = inspect.signature(factory).parameters.values()
+        if takes_no_other_arguments(factory):
+            reject_unknown(factory.__name__, arguments, argument_names(factory))
+        required = [p.name for p in parameters if p.default is p.empty and p.name in argument_names(factory)]
+        if missing := " and ".join(repr(name) for name in required if name not in arguments):
+            raise ArgumentError(f"{factory.__name__} needs {missing}. Add it to the config.") from error
         raise
 
 

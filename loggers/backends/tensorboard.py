@@ -6,6 +6,7 @@ import json
 import os
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,7 +14,8 @@ from msgspec.structs import replace
 
 from loggers._util.jsonable import flatten
 from loggers.backends.base import Backend, Context
-from loggers.backends.tfevents import frame, payloads
+from loggers.backends.tfevents import frame, read_records
+from loggers.errors import FormatError
 from loggers.events import Config, Event, Gap, Histogram, Image, Resume, Scalars, Status, Text
 
 _OWNER_FILE = ".hookline-run"
@@ -155,12 +157,13 @@ class TensorboardBackend(Backend, kw_only=True):
     def _resume(self, step: int) -> Iterator[Any]:
         """Purge what follows `step`, except a validation of `step` itself, which is shown one step later."""
         survivors: list[Any] = []
-        for payload in payloads(self._path, self._state["size"]):
-            record = self._proto.Event.FromString(payload)
-            if record.HasField("session_log"):
-                survivors = [each for each in survivors if each.step < record.step]
-            elif record.step == step or (record.step == step + 1 and _is_between_steps(record)):
-                survivors.append(record)
+        with suppress(FormatError):  # TensorBoard stops at a damaged record too
+            for _, payload in read_records(self._path, self._state["size"]):
+                record = self._proto.Event.FromString(payload or b"")
+                if record.HasField("session_log"):
+                    survivors = [each for each in survivors if each.step < record.step]
+                elif record.step == step or (record.step == step + 1 and _is_between_steps(record)):
+                    survivors.append(record)
         self._state["kept"] = sorted(
             [each.step, value.tag] for each in survivors for value in each.summary.value
         )

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+
+from loggers.errors import FormatError
 
 
 def _checksum(data: bytes) -> bytes:
@@ -19,9 +22,23 @@ def frame(payload: bytes) -> bytes:
     return length + _checksum(length) + payload + _checksum(payload)
 
 
-def payloads(path: Path, size: int) -> Iterator[bytes]:
-    """The records in the first `size` bytes of a file that we wrote."""
+def read_records(path: Path, size: int) -> Iterator[tuple[int, bytes | None]]:
+    """The numbered records in a file's first `size` bytes. None stands for a last one that is cut short."""
+
+    def checked(length: int) -> bytes | None:
+        data = file.read(length + 4) if file.tell() + length + 4 <= size else b""
+        if len(data) < length + 4:
+            return None
+        if _checksum(data[:-4]) != data[-4:]:
+            problem = "it is no TensorBoard event file" if number == 1 else "it is damaged"
+            raise FormatError(f"{path}, record {number}: {problem} (a checksum does not match)")
+        return data[:-4]
+
     with path.open("rb") as file:
-        while file.tell() < size and len(head := file.read(12)) == 12:
-            yield file.read(struct.unpack_from("<Q", head)[0])
-            file.read(4)
+        for number in itertools.count(1):
+            if file.tell() >= size:
+                return
+            length = checked(8)
+            yield number, (payload := None if length is None else checked(int.from_bytes(length, "little")))
+            if payload is None:
+                return

@@ -38,6 +38,7 @@ def telling_name(folder: Path, *candidates: str) -> str:
     return next((name for name in names if name not in _UNTELLING and not TIMESTAMP.fullmatch(name)), "run")
 
 
-def check_size(path: Path, limit: int) -> None:
+def check_size(path: Path, limit: int) -> int:
     if (size := path.stat().st_size) > limit:
         raise FormatError(f"{path} has {size >> 20} MiB, and the limit for such a log is {limit >> 20} MiB")
+    return size

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
-import itertools
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loggers._util.text import UNDECODED, decode
 from loggers.errors import FormatError
 from loggers.importers.draft import MAX_STEP, check_size
 
@@ -18,9 +18,6 @@ MAX_LINE_CHARACTERS = 4 << 20
 MAX_DEPTH = 32
 
 _PADDING = " \t\n\0\x1a\ufeff"  # NULs are what a crash leaves; a BOM recurs where files were joined
-_STRING = re.compile(r'"(?:[^"\\]++|\\.?)*+"?')
-_BRACKET = re.compile(r"[\[\]{}]")
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,66 +46,59 @@ def as_number(value: object) -> float | None:
         return None
 
 
+def read_text(path: Path) -> str:
+    check_size(path, MAX_FILE_BYTES)
+    try:
+        return decode(re.sub(rb"\A\0{4,}", b"", path.read_bytes()))  # log rotation leaves NULs in front
+    except UnicodeError as error:
+        raise FormatError(f"{path}: the text is damaged ({error})") from error
+
+
 def read_lines(path: Path) -> tuple[list[Line], Line | None]:
     """The whole lines and, if the last one is cut short, that one."""
-    check_size(path, MAX_FILE_BYTES)
     lines: list[Line] = []
     torn = None
-    with path.open(encoding=_encoding(path), errors="surrogateescape") as file:
-        for number in itertools.count(1):
-            line = Line(path, number, {})
-            try:
-                raw = file.readline(MAX_LINE_CHARACTERS + 1)
-            except UnicodeError as error:
-                raise line.error(f"the text is damaged here or just below ({error})") from error
-            if len(raw) > MAX_LINE_CHARACTERS:
-                raise line.error(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-            if not raw:
-                break
-            if text := raw.strip(_PADDING):
-                if torn:
-                    raise torn.error("it is cut short, and more follows. Each line must be one JSON object.")
-                if _parse(text, line):
-                    lines.append(line)
-                else:
-                    torn = line
+    for number, raw in enumerate(read_text(path).split("\n"), 1):
+        line = Line(path, number, {})
+        if len(raw) > MAX_LINE_CHARACTERS:
+            raise line.error(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
+        if text := raw.strip(_PADDING):
+            if torn:
+                raise torn.error("it is cut short, and more follows. Each line must be one JSON object.")
+            if _parse(text, line):
+                lines.append(line)
+            else:
+                torn = line
     return lines, torn
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
 
 
 def _parse(text: str, line: Line) -> bool:
     """Fill `line`. False if the text is only the beginning of an object."""
     if not text.startswith("{"):
         raise line.error(f"expected a JSON object, as in an mmcv or mmengine log, and found {text[:40]!r}")
-    if text.count("{") + text.count("[") > MAX_DEPTH:
-        _open_brackets(text, line)
     try:
         line.fields.update(_decoder.decode(text))
+        _check_depth(line.fields.values(), MAX_DEPTH - 1)
     except json.JSONDecodeError as error:
-        if _open_brackets(text, line) > 0:
+        ran_out = error.pos == len(text) or error.msg.startswith("Unterminated") or not text.endswith("}")
+        if ran_out and error.msg != "Extra data":
             return False
         raise line.error(f"it is not JSON ({error.msg}, column {error.colno})") from error
     except ValueError as error:
         raise line.error(str(error)) from error
-    if not text.isascii() and _UNDECODED.search(text):
+    except RecursionError as error:
+        raise line.error(f"it is nested deeper than the limit of {MAX_DEPTH}") from error
+    if not text.isascii() and UNDECODED.search(text):
         raise line.error("it is not UTF-8. Save the file as UTF-8.")
     return True
 
 
-def _open_brackets(text: str, line: Line) -> int:
-    depth = 0
-    for bracket in _BRACKET.finditer(_STRING.sub("", text)):
-        depth += 1 if bracket[0] in "[{" else -1
-        if depth > MAX_DEPTH:
-            raise line.error(f"it is nested deeper than the limit of {MAX_DEPTH}")
-    return depth
+def _check_depth(values: Iterable[Any], levels: int) -> None:
+    for value in values:
+        if isinstance(value, dict | list):
+            if not levels:
+                raise RecursionError
+            _check_depth(value.values() if isinstance(value, dict) else value, levels - 1)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -16,12 +16,13 @@ from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.util import tensor_util
 
 from loggers.backends.tensorboard import BETWEEN_STEPS
+from loggers.backends.tfevents import read_records
 from loggers.errors import FormatError
 from loggers.events import Image, Scalars, Status, Text
-from loggers.importers.draft import MAX_STEP, Draft, telling_name
+from loggers.importers.draft import MAX_STEP, Draft, check_size, telling_name
 from loggers.importers.rows import mode_name
-from loggers.importers.tfrecords import read_records
 
+MAX_FILE_BYTES = 1 << 30
 _MODE = r"(?P<mode>train(?:ing)?|val(?:id(?:ation)?)?|eval|test|system)"
 _MODE_FIRST = re.compile(rf"{_MODE}[/_](?P<name>.+)", re.IGNORECASE | re.DOTALL)
 _MODE_LAST = re.compile(rf"(?P<name>.+)/{_MODE}", re.IGNORECASE | re.DOTALL)
@@ -69,7 +70,7 @@ def read_tensorboard(paths: Sequence[Path]) -> list[Draft]:
 def _read_file(path: Path) -> _Log:
     log = _Log(path)
     plugins: dict[str, str] = {}  # only a tag's first value names its plugin
-    for number, record in read_records(path):
+    for number, record in read_records(path, check_size(path, MAX_FILE_BYTES)):
         if record is None and number == 1:
             raise FormatError(f"{path}, record 1: it is no TensorBoard event file, or is cut short")
         if record is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import csv
 import fnmatch
+import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -42,7 +44,7 @@ def select(records: Sequence[RunRecord], patterns: Sequence[str] = ()) -> Iterat
 def csv_chunks(parts: Iterable[Part]) -> Iterator[bytes]:
     yield ",".join(TIDY_COLUMNS).encode() + b"\n"
     for record, tag, series in parts:
-        start = ",".join(map(_text_cell, (record.id, record.name, tag)))
+        start = _text_cells(record.id, record.name, tag)
         for rows in _batches(series):
             lines = (
                 f"{start},{step},{'' if epoch is None else epoch},{time!r},{value!r}\n"
@@ -70,8 +72,12 @@ def _batches(series: Series) -> Iterator[Iterable[Row]]:
         yield zip(batch.steps.tolist(), epochs, batch.times.tolist(), batch.values.tolist(), strict=True)
 
 
-def _text_cell(text: str) -> str:
+def _text_cells(*texts: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. The apostrophe makes it text."""
-    if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")):
-        text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if any(mark in text for mark in ',;"\t\r\n') else text
+    cells = [
+        "'" + t if t.lstrip().startswith(_FORMULA_STARTS) or t.startswith(("\t", "\r")) else t for t in texts
+    ]
+    may_split = any(mark in cell for cell in cells for mark in ";\t")  # separators in other locales
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_ALL if may_split else csv.QUOTE_MINIMAL).writerow(cells)
+    return line.getvalue().removesuffix("\r\n")

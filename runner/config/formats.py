@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import codecs
 import copy
 import json
 import re
@@ -16,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from loggers._util.text import UNDECODED, decode
 from loggers.errors import FormatError
 
 MAX_BYTES = 2**20
@@ -46,16 +46,13 @@ def read_text(path: Path) -> str:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ConfigError(path, None, f"a config may have at most {MAX_BYTES // 2**20} MiB.")
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding)).rstrip("\x1a")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(path, line, "this is not UTF-8. Save the file as UTF-8.") from error
+        text = decode(data)
+    except UnicodeError as error:
+        raise ConfigError(path, None, f"the text is damaged ({error}).") from error
+    if found := UNDECODED.search(text):
+        raise ConfigError(path, line_of(text, found.start()), "this is not UTF-8. Save the file as UTF-8.")
+    return text.rstrip("\x1a")
 
 
 def line_of(text: str, offset: int) -> int:
