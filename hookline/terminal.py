@@ -17,7 +17,9 @@ def printable(text: str) -> str:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(
-        *(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False
+        *(Column(Text(printable(header)), overflow="fold") for header in headers),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
     )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +12,8 @@ from numpy.typing import ArrayLike
 from loggers.errors import ArgumentError, suggest
 from loggers.record import RunRecord
 from loggers.record.scan import Floats
+from loggers.sweep.metrics import schedule_of
+from loggers.sweep.names import natural
 
 AXIS_TITLES = {"iteration": "iteration", "epoch": "epoch", "percent": "% of the run", "time": "minutes"}
 
@@ -21,6 +25,8 @@ class Axis:
     steps: Floats
     positions: Floats
     slope: float
+    span: tuple[float, float] = (-math.inf, math.inf)
+    """The first and the last step that have a position."""
 
     @classmethod
     def linear(cls, slope: float = 1.0) -> Axis:
@@ -33,21 +39,75 @@ class Axis:
         beyond: Floats = np.maximum(at - self.steps[-1], 0) * self.slope
         return np.interp(at, self.steps, self.positions) + beyond
 
+    def known(self, steps: Floats) -> slice:
+        """Those of the rising `steps` that have a position."""
+        return slice(
+            int(np.searchsorted(steps, self.span[0])), int(np.searchsorted(steps, self.span[1], "right"))
+        )
+
 
 def check_axis(name: str) -> None:
     if name not in AXIS_TITLES:
         raise ArgumentError(f"there is no axis {name!r}. {suggest(name, AXIS_TITLES)}")
 
 
+def find_axis(name: str, records: Sequence[RunRecord]) -> str:
+    """One of `AXIS_TITLES`, or a tag in full: `tokens` is `train/tokens`."""
+    if name.lower() in AXIS_TITLES:
+        return name.lower()
+    tags = {tag for record in records for tag in record.keys()}
+    by_lower = {tag.lower(): tag for tag in tags}
+    for spelling in (name, f"train/{name}"):
+        if found := spelling if spelling in tags else by_lower.get(spelling.lower()):
+            return found
+    raise ArgumentError(f"there is no axis {name!r}. {suggest(name, axis_choices(records))}")
+
+
+def axis_choices(records: Iterable[RunRecord]) -> list[str]:
+    """The axes that every run has, then the tags that rise in the first run that has them."""
+    rising: dict[str, bool] = {}
+    for record in records:
+        for tag in record.keys():
+            if tag not in rising and not (schedule_of(tag) or tag.startswith(("val/", "system/"))):
+                values = record.points(tag)[1]
+                rising[tag] = (
+                    len(values) > 2 and values[-1] > values[0] and bool((values[1:] >= values[:-1]).all())
+                )
+    return [*AXIS_TITLES, *sorted((tag for tag, rises in rising.items() if rises), key=natural)]
+
+
 def make_axis(record: RunRecord, name: str) -> Axis | None:
-    """None if the run recorded no epochs, or no times."""
-    check_axis(name)
+    """None if the run recorded no epochs, no times, or no such tag. A tag that does not rise is an error."""
     if name == "iteration":
         return Axis.linear()
     if name == "percent":
         total = record.plan.total_steps if record.plan else None
         return Axis.linear(100 / max(total or 0, record.last_step, 1))
-    return _epochs(record) if name == "epoch" else _minutes(record)
+    if name in AXIS_TITLES:
+        return _epochs(record) if name == "epoch" else _minutes(record)
+    return _counter(record, name) if name in record.keys() else None
+
+
+def _counter(record: RunRecord, tag: str) -> Axis:
+    """A row that lacks the value, as a validation row does, lies between the rows before and after it."""
+    steps, values = record.points(tag)
+    if not (finite := np.isfinite(values)).all():
+        raise ArgumentError(f"{tag!r} is {values[~finite][0]} at step {steps[~finite][0]:.0f}")
+    if len(falls := np.flatnonzero(values[1:] < values[:-1])):
+        before, after = values[falls[0] : falls[0] + 2]
+        raise ArgumentError(f"{tag!r} falls from {before:g} to {after:g} at step {steps[falls[0] + 1]:.0f}")
+    if len(values) == 1:
+        return Axis(steps, values, 0, (steps[0], steps[0]))
+    if values[-1] == values[0]:
+        raise ArgumentError(f"{tag!r} stays at {values[0]:g}")
+    slope = float((values[-1] - values[0]) / (steps[-1] - steps[0]))
+    if np.allclose(
+        values, steps * slope, rtol=1e-6, atol=0
+    ):  # so many a step, so every step's count is known
+        return Axis(np.append(0, steps), np.append(0, values), slope)
+    if steps[0] > 0 and 0.5 < values[0] / (steps[0] * slope) < 2:  # it counts from the start of the run
+        steps, values = np.append(0, steps), np.append(0, values)
+    return Axis(steps, values, 0, (steps[0], steps[-1]))
 
 
 def _epochs(record: RunRecord) -> Axis | None:
@@ -57,6 +117,8 @@ def _epochs(record: RunRecord) -> Axis | None:
     steps, epochs = record.timeline.steps[given], np.maximum.accumulate(record.timeline.epochs[given])
     if not len(steps):
         return Axis.linear(1 / planned) if planned else None
+    if _steps_are_epochs_from_zero(record, steps, epochs):
+        return Axis(np.zeros(1), np.ones(1), 1)
     if (epochs[steps > 0][:1] == 0).any():  # the loop counts its epochs from 0
         epochs += 1
     if planned and np.ceil(steps[-1] / planned) == epochs[-1]:
@@ -69,6 +131,19 @@ def _epochs(record: RunRecord) -> Axis | None:
     length = max(planned or 1, lengths[-2:].max())
     ends[-1] += length - lengths[-1]  # the newest epoch may not be over
     return Axis(ends, counts, 1 / length)
+
+
+def _steps_are_epochs_from_zero(record: RunRecord, steps: ArrayLike, epochs: Floats) -> bool:
+    """As with `log(values, e, epoch=e)` in `for e in range(n)`. An evaluation before training is not that."""
+    if (
+        epochs[0] != 0
+        or not np.array_equal(steps, epochs)
+        or (record.plan and record.plan.total_steps == epochs[-1])
+    ):
+        return False
+    first, *later = record.values_at(map(int, epochs[:2])).values()
+    trained = any(tag.startswith("train/") for tag in first)
+    return trained or not any(tag.startswith("train/") for row in later for tag in row)
 
 
 def _minutes(record: RunRecord) -> Axis | None:

@@ -1,23 +1,21 @@
-"""What a panel draws for a run. The dashboard and the saved plots both draw exactly this."""
+"""A trace as it fits a screen: cut to the zoom, reduced and smoothed. The dashboard and saved plots draw this."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from loggers.charts.axes import Axis
-from loggers.charts.panels import Panel
-from loggers.charts.reduce import keep_peaks, moving_mean, visible
+from loggers.charts.reduce import Indices, keep_peaks, spread, visible
+from loggers.charts.smooth import find_jumps, moving_mean
+from loggers.charts.traces import Trace, summarize
 from loggers.errors import ArgumentError
-from loggers.events import Plan, Resume
-from loggers.record import RunRecord
 from loggers.record.scan import Floats
 
-Points = tuple[Floats, Floats]
 MAX_SMOOTHING = 20.0
+_MAX_JUMPS = 24
+_MAX_MEANS = 2000
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Detail:
     buckets: int = 1000
     smoothing: float = 0.0
     """The width of a moving mean, as a percentage of the points in view."""
+    log_x: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.smoothing <= MAX_SMOOTHING:
@@ -46,6 +45,15 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Band:
+    """Around a group's mean, at the points of the curve's main line. NaN where there is only one run."""
+
+    low: list[float]
+    high: list[float]
+    counts: list[int]
+
+
+@dataclass(frozen=True)
 class Curve:
     group: str
     """The optimizer or param group. Empty if there is but one."""
@@ -56,123 +64,102 @@ class Curve:
     planned: Line | None = None
     not_finite: list[float] = field(default_factory=list)
     """Where the value was NaN or infinite."""
+    spikes: Line | None = None
+    """The tips of jumps that last no more than a few points."""
+    band: Band | None = None
+    run: str = ""
+    """For a run that is drawn apart from its group, because it diverged or is short: its id."""
+    diverged: bool = False
+
+    @property
+    def main(self) -> Line:
+        return self.smooth or self.line
 
 
-@dataclass(frozen=True)
-class Marks:
-    warmup: list[float] = field(default_factory=list)
-    resumes: list[float] = field(default_factory=list)
-    checkpoints: list[float] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A run, or anything else that has points by tag, placed on an axis."""
-
-    tags: Collection[str]
-    points: Callable[[str], Points]
-    axis: Axis
-    ahead: Plan | None = None
-    marks: Marks = field(default_factory=Marks)
-
-    @classmethod
-    def of_run(cls, record: RunRecord, axis: Axis) -> Subject:
-        warmup = record.plan.warmup_steps if record.plan else None
-        marks = Marks(
-            warmup=axis.place([warmup] if warmup else []).tolist(),
-            resumes=axis.place(_standing(record.resumes)).tolist(),
-            checkpoints=axis.place(sorted({checkpoint.step for checkpoint in record.checkpoints})).tolist(),
+def draw(trace: Trace, detail: Detail, schedule: bool = False) -> Curve:
+    """A schedule is never smoothed, and its jumps are no spikes."""
+    trace = trace.where(_in_view(trace.x, detail))
+    x, y, members = trace.x, trace.y, trace.members
+    # A fork starts at the last point of its trunk, and is smoothed with the points before it.
+    first = max(int(np.searchsorted(x, trace.start, side="right")) - 1, 0)
+    scale = _scale(x[first:], detail)
+    at = kept = first + keep_peaks(scale, y[first:], detail.buckets)
+    jumps = np.empty(0, np.intp) if schedule else find_jumps(y)
+    largest = jumps[jumps > first][:_MAX_JUMPS]
+    tips = _tips(y, largest, jumps)
+    smooth = None
+    if not schedule and (reach := int(len(x) * detail.smoothing / 200)):
+        breaks = kept[~np.isfinite(y[kept])]
+        at = np.unique(
+            np.concatenate(
+                [first + spread(scale, min(detail.buckets, _MAX_MEANS)), largest - 1, largest, tips, breaks]
+            )
         )
-        ahead = record.plan if record.status == "running" else None
-        return cls(set(record.keys()), record.points, axis, ahead, marks)
-
-    def known_tags(self) -> set[str]:
-        """With those that are only planned so far."""
-        return {*self.tags, *(self.ahead.schedule if self.ahead else ())}
-
-    def curves(self, panel: Panel, detail: Detail) -> list[Curve]:
-        present = {tag: self.points(tag) for tag in panel.tags if tag in self.tags}
-        if not panel.schedule:
-            return [self._curve("", points, detail, detail.smoothing) for points in present.values()]
-        actual, planned = dict(_by_group(panel, present)), dict(_by_group(panel, self._plans(panel)))
-        if len(actual) == 1 and "" in actual and "" not in planned and planned:
-            actual = {next(iter(planned)): actual[""]}  # the groups have yet to part
-        elif len(planned) == 1 and "" in planned and actual:
-            planned = {next(iter(actual)): planned[""]}
-        nothing = (np.empty(0), np.empty(0))
-        return [
-            self._curve(group, actual.get(group, nothing), detail, plan=planned.get(group))
-            for group in actual | planned
-        ]
-
-    def _plans(self, panel: Panel) -> dict[str, Points]:
-        if (plan := self.ahead) is None:
-            return {}
-        steps = np.array(plan.steps, dtype=np.float64)
-        sampled = ((tag, plan.schedule.get(tag, ())) for tag in panel.tags)
-        return {tag: (steps, np.array(values)) for tag, values in sampled if 0 < len(values) == len(steps)}
-
-    def _curve(
-        self, group: str, points: Points, detail: Detail, smoothing: float = 0, plan: Points | None = None
-    ) -> Curve:
-        steps, values = points
-        positions = self.axis.place(steps)
-        view = visible(positions, detail.low, detail.high)
-        x, y = positions[view], values[view]
-        smooth = None
-        if reach := int(len(x) * smoothing / 200):
-            at = np.unique(np.linspace(0, len(x) - 1, min(detail.buckets, len(x))).astype(np.intp))
-            smooth = Line(x[at].tolist(), moving_mean(y, reach, at).tolist())
-        line = _reduced(x, y, detail)
-        return Curve(
-            group,
-            line,
-            count=len(x),
-            smooth=smooth,
-            planned=None if plan is None else self._still_to_come(plan, points, detail),
-            not_finite=[at for at, value in zip(line.x, line.y, strict=True) if not math.isfinite(value)],
-        )
-
-    def _still_to_come(self, plan: Points, done: Points, detail: Detail) -> Line:
-        later = plan[0] > (done[0][-1] if len(done[0]) else -math.inf)
-        x = self.axis.place(np.append(done[0][-1:], plan[0][later]))
-        y = np.append(done[1][-1:], plan[1][later])
-        view = visible(x, detail.low, detail.high)
-        return _reduced(x[view], y[view], detail)
+        if members is None:
+            values = moving_mean(y, reach, at, jumps, detail.log_x)
+        else:
+            members = np.stack([moving_mean(row, reach, at, log_x=detail.log_x) for row in members])
+            values = summarize(members, "none")[0]
+        smooth = Line(x[at].tolist(), values.tolist())
+    elif members is not None:
+        members = members[:, kept]
+    return Curve(
+        trace.group,
+        _line(x, y, kept),
+        count=len(x) - first,
+        smooth=smooth,
+        planned=None if trace.plan is None else _reduced(*trace.plan, detail),
+        not_finite=x[kept[~np.isfinite(y[kept])]].tolist() if members is None else _lost(trace, detail),
+        spikes=_line(x, y, tips) if len(tips) else None,
+        band=None if members is None else _band(members, trace.band),
+        run=trace.run,
+        diverged=trace.diverged,
+    )
 
 
-def _reduced(x: Floats, y: Floats, detail: Detail) -> Line:
-    kept = keep_peaks(x, y, detail.buckets)
+def _in_view(x: Floats, detail: Detail) -> slice:
+    view = visible(x, detail.low, detail.high)
+    return (
+        slice(max(view.start, int(np.searchsorted(x, 0, side="right"))), view.stop) if detail.log_x else view
+    )
+
+
+def _scale(x: Floats, detail: Detail) -> Floats:
+    return np.log(x) if detail.log_x else x
+
+
+def _line(x: Floats, y: Floats, kept: Indices) -> Line:
     return Line(x[kept].tolist(), y[kept].tolist())
 
 
-def _by_group(panel: Panel, curves: dict[str, Points]) -> Iterator[tuple[str, Points]]:
-    """A tag repeats the first of the groups below it, and may start earlier. It is drawn as that group."""
-    if any(
-        tag.startswith(panel.key) for tag in curves
-    ):  # what the optimizer used beats a copy logged by hand
-        curves = {tag: points for tag, points in curves.items() if tag.startswith(panel.key)}
-    pending = dict(sorted(curves.items()))
-    while pending:
-        tag = next(iter(pending))
-        points = pending.pop(tag)
-        below = [other for other in pending if other.startswith(tag + "/")]
-        while twin := next((other for other in below if _repeats(points, pending[other])), None):
-            del pending[twin]
-            tag, below = twin, [other for other in below if other.startswith(twin + "/")]
-        yield tag.partition("/")[2] if tag.startswith(panel.key) else "", points
+def _reduced(x: Floats, y: Floats, detail: Detail) -> Line:
+    view = _in_view(x, detail)
+    return _line(x[view], y[view], keep_peaks(_scale(x[view], detail), y[view], detail.buckets))
 
 
-def _repeats(whole: Points, part: Points) -> bool:
-    if np.array_equal(whole[0], part[0]):
-        return np.array_equal(whole[1], part[1], equal_nan=True)
-    at = np.minimum(np.searchsorted(whole[0], part[0]), len(whole[0]) - 1)
-    return np.array_equal(whole[0][at], part[0]) and np.array_equal(whole[1][at], part[1], equal_nan=True)
+def _tips(y: Floats, starts: Indices, jumps: Indices) -> Indices:
+    """For each of `starts` that another jump soon undoes, the point that lies furthest out."""
+    tips, undone = [], set()
+    for start in np.sort(starts).tolist():
+        ends = jumps[(start < jumps) & (jumps <= start + 3)]
+        if len(ends) and start not in undone:
+            with np.errstate(over="ignore", invalid="ignore"):
+                tips.append(start + int(np.nan_to_num(np.abs(y[start : ends.max()] - y[start - 1])).argmax()))
+            undone.update(ends.tolist())
+    return np.array(tips, dtype=np.intp)
 
 
-def _standing(resumes: list[Resume]) -> list[int]:
-    """The steps of the resumes that no later resume went back beyond."""
-    steps: list[int] = []
-    for resume in sorted(resumes, key=lambda resume: resume.seq):
-        steps = [*(step for step in steps if step < resume.step), resume.step]
-    return steps
+def _lost(trace: Trace, detail: Detail) -> list[float]:
+    if trace.lost is None:
+        return []
+    lost = trace.lost[_in_view(trace.lost, detail)]
+    positions: list[float] = lost[spread(lost, detail.buckets)].tolist()
+    return positions
+
+
+def _band(members: Floats, kind: str) -> Band:
+    _, low, high, counts = summarize(members, kind)
+    return Band(low.tolist(), high.tolist(), counts.astype(int).tolist())
+
+
+from loggers.charts.subjects import Subject as Subject  # noqa: E402

@@ -1,31 +1,50 @@
-"""Draws a comparison as PNG or SVG. No pyplot: its global state and its windows are the user's."""
+"""Draws a comparison as PNG, SVG or PDF. No pyplot: its global state and its windows are the user's."""
 
 from __future__ import annotations
 
 import io
 import math
+import textwrap
+import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure as Canvas
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from loggers._util import notices
-from loggers.charts.curves import Line
-from loggers.charts.figure import GRID, INK, MUTED, Figure, Plot, Stroke, format_number
+from loggers.charts.curves import Band
+from loggers.charts.figure import FEW_POINTS, GRID, INK, MUTED, Figure, Key, Plot, Stroke, printable
+from loggers.errors import ArgumentError
+from loggers.record.scan import Floats
+from loggers.sweep.names import format_number
 
+Look = dict[str, Any]
 _DASHES: tuple[Any, ...] = ("-", (0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), (0, (10, 3)))
-_WARMUP: dict[str, Any] = {"linestyle": (0, (1, 2)), "linewidth": 1}
-_RESUME: dict[str, Any] = {"linestyle": (0, (6, 3)), "linewidth": 1}
-_CHECKPOINT: dict[str, Any] = {"linestyle": "", "marker": "^", "markersize": 4}
-_NOT_FINITE: dict[str, Any] = {"linestyle": "", "marker": "x", "markersize": 5}
+_MARKS: dict[str, Look] = {
+    "end of warm-up": {"linestyle": (0, (1, 2)), "linewidth": 1},
+    "resume": {"linestyle": (0, (6, 3)), "linewidth": 1},
+    "checkpoint": {"linestyle": "", "marker": "^", "markersize": 4},
+    "fork": {"linestyle": "", "marker": "D", "markersize": 4.5, "markerfacecolor": "white", "zorder": 4},
+    "spike": {"linestyle": "", "marker": "o", "markersize": 4},
+    "end of a short run": {"linestyle": "", "marker": "s", "markersize": 4, "zorder": 4},
+    "NaN or Inf": {"linestyle": "", "marker": "x", "markersize": 5},
+    "off the scale": {"linestyle": "", "marker": "*", "markersize": 7, "clip_on": False, "zorder": 4},
+}
 _LARGEST = 1e200  # matplotlib's axes overflow on the perplexity of a run that has diverged
+_MAX_KEYS = 30
+_LETTERS_PER_INCH = 14
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a run named `$a$` is text
     "text.usetex": False,
     "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # many publishers refuse the default, Type 3
     "font.size": 9,
     "text.color": INK,
     "axes.edgecolor": GRID,
@@ -37,97 +56,227 @@ _STYLE: dict[Any, Any] = {
     "ytick.color": MUTED,
     "legend.frameon": False,
 }
+_drawing = threading.Lock()  # the style is global while it applies
 
 
 def render(figure: Figure, file_format: str) -> bytes:
-    with matplotlib.rc_context(_STYLE):
-        keys = {label: {"color": colour, "linewidth": 2.5} for label, colour in figure.colours.items()}
-        columns = max(1, min(len(keys), 110 // (max(map(len, keys), default=0) + 7)))
-        height = 0.7 + 1.6 * len(figure.plots) + 0.22 * math.ceil(len(keys) / columns)
-        canvas = Canvas(figsize=(9, height), layout="constrained", facecolor="white")
-        stack = canvas.subplots(len(figure.plots), sharex=True, squeeze=False)[:, 0]
+    width = figure.style.size[0] if figure.style.size else 9
+    font = 9 if width >= 5 else 7
+    letters = int(width * _LETTERS_PER_INCH * 9 / font)
+    keys = _looks(figure.keys, linewidth=2.5)
+    columns = _columns(keys, letters)
+    each = 1.6 if len(figure.plots) > 2 else 4.4 / (len(figure.plots) + 0.4)
+    heights = [max(each, 0.17 * min(len(plot.keys), 16)) for plot in figure.plots]
+    height = 0.9 + sum(heights) + 0.22 * math.ceil(len(keys) / columns)
+    with _drawing, matplotlib.rc_context(_STYLE | {"font.size": font}):
+        canvas = Canvas(figsize=figure.style.size or (width, height), layout="constrained", facecolor="white")
+        stack = canvas.subplots(len(figure.plots), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        _scale_x(stack[-1], figure, letters)
+        used = set()
         for axes, plot in zip(stack, figure.plots, strict=True):
-            _draw_plot(axes, plot, first=axes is stack[0], last=axes is stack[-1])
-        stack[-1].set_xlabel(figure.axis_title)
-        stack[-1].xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-        _legend(canvas, keys, loc="outside upper left", ncols=columns)
-        if marks := _mark_keys(figure):
-            _legend(canvas, marks, loc="outside lower right", ncols=len(marks))
+            painter = _Painter(axes, plot, bars=figure.ticks is not None)
+            painter.draw(first=axes is stack[0], last=axes is stack[-1])
+            used |= painter.used
+        stack[-1].set_xlim(
+            *(end if math.isfinite(end) else None for end in (figure.detail.low, figure.detail.high))
+        )
+        if keys or figure.style.title:
+            legend = _legend(
+                canvas, keys, printable(figure.style.title), loc="outside upper left", ncols=columns
+            )
+            legend.get_title().set(fontsize=font + 2, fontweight="bold")
+        marks = {name: {"color": MUTED, **look} for name, look in _MARKS.items() if name in used}
+        if marks or figure.notes:
+            notes = textwrap.fill(" ".join(figure.notes), int(letters * 1.1))
+            legend = _legend(
+                canvas,
+                marks,
+                notes,
+                loc="outside lower left",
+                ncols=_columns(marks, letters),
+                fontsize="small",
+            )
+            legend.get_title().set(fontsize="small", color=MUTED)
         output = io.BytesIO()
-        canvas.savefig(output, format=file_format, dpi=130)
+        canvas.savefig(output, format=file_format, dpi=figure.style.dpi)
+        if min(axes.get_window_extent().height for axes in stack) < 0.2 * canvas.dpi:
+            raise ArgumentError(
+                "the panels and legends do not fit in this size. Make it larger, or draw fewer."
+            )
     return output.getvalue()
 
 
-def _draw_plot(axes: Axes, plot: Plot, first: bool, last: bool) -> None:
-    axes.set_title(plot.title, loc="left", fontsize=10, fontweight="bold")
-    axes.grid(color=GRID, linewidth=0.8)
-    axes.tick_params(length=0, which="both")
-    axes.margins(x=0.005, y=0.08)
-    for number, stroke in enumerate(plot.strokes):
-        _draw_curve(axes, stroke)
-        edge: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "color": stroke.colour}
-        for x in stroke.marks.warmup if first else ():
-            axes.axvline(x, color=stroke.colour, **_WARMUP)
-        for x in stroke.marks.resumes:
-            axes.axvline(x, color=stroke.colour, **_RESUME)
-        if last and (saved := stroke.marks.checkpoints):
-            axes.plot(saved, [0.025 + 0.045 * (number % 4)] * len(saved), **edge, **_CHECKPOINT)
-        if lost := stroke.curve.not_finite:
-            axes.plot(lost, [0.95] * len(lost), **edge, **_NOT_FINITE)
-    if plot.log and any(value > 0 for stroke in plot.strokes for value in stroke.curve.line.y):
-        axes.set_yscale("log", nonpositive="mask")
-        low, high = axes.get_ylim()
-        if high < 10 * low:  # there may be no power of ten to label
-            axes.yaxis.set_major_locator(MaxNLocator(5))
-        elif high < 1000 * low:
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+def _scale_x(axes: Axes, figure: Figure, letters: int) -> None:
+    axes.set_xlabel(figure.axis_title)
+    if figure.detail.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_formatter(NullFormatter())
     else:
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format_number(value)))
-    if groups := plot.dashes:
-        keys = {
-            name: {"color": MUTED, "linestyle": _DASHES[dash % len(_DASHES)]} for name, dash in groups.items()
-        }
-        _legend(
-            axes, keys, loc="lower right", bbox_to_anchor=(1, 1), ncols=5, borderaxespad=0, handlelength=3
+        axes.xaxis.set_major_locator(MaxNLocator(max(3, letters // 14), steps=[1, 2, 2.5, 5, 10]))
+    short = EngFormatter(sep="")
+
+    def label(value: float, _: object) -> str:
+        largest = max(map(abs, axes.get_xlim()))
+        if largest >= 1e15 or 0 < abs(value) < 1e-3:
+            return format_number(value)
+        return short(value).replace("G", "B") if largest >= 1e6 and abs(value) >= 1 else f"{value:,.10g}"
+
+    axes.xaxis.set_major_formatter(FuncFormatter(label))
+    if figure.ticks and len(figure.ticks) <= 12:
+        axes.set_xticks(list(figure.ticks), list(figure.ticks.values()))
+        axes.xaxis.set_minor_locator(NullLocator())
+
+
+class _Painter:
+    """Draws one panel, and notes which marks it has used."""
+
+    def __init__(self, axes: Axes, plot: Plot, bars: bool) -> None:
+        self._axes, self._plot, self._bars = axes, plot, bars
+        self.used: set[str] = set()
+
+    def draw(self, first: bool, last: bool) -> None:
+        axes, plot = self._axes, self._plot
+        axes.set_title(plot.title, loc="left", fontsize="large", fontweight="bold")
+        axes.grid(color=GRID, linewidth=0.8)
+        axes.set_axisbelow(True)
+        axes.tick_params(length=0, which="both")
+        axes.margins(x=0.05 if self._bars else 0.005, y=0.08)
+        if plot.zero:
+            axes.axhline(0, color=MUTED, linewidth=0.8)
+        for stroke in plot.strokes:
+            self._curve(stroke)
+        self._scale_y()
+        for number, stroke in enumerate(plot.strokes):
+            self._rules("end of warm-up", stroke, stroke.marks.warmup if first else [])
+            self._rules("resume", stroke, stroke.marks.resumes)
+            self._at_edge(
+                "checkpoint", stroke, stroke.marks.checkpoints if last else [], 0.025 + 0.045 * (number % 4)
+            )
+            self._at_edge("NaN or Inf", stroke, stroke.curve.not_finite, 0.95)
+            self._off_scale(stroke)
+        if keys := _looks(plot.keys, linewidth=1.5):
+            beside: Look = {
+                "loc": "upper left",
+                "bbox_to_anchor": (1, 1),
+                "borderaxespad": 0.2,
+                "labelspacing": 0.25,
+            }
+            _legend(axes, keys, ncols=math.ceil(len(keys) / 16), handlelength=2.6, fontsize="small", **beside)
+
+    def _curve(self, stroke: Stroke) -> None:
+        axes, curve = self._axes, stroke.curve
+        look: Look = {"color": stroke.colour, "linestyle": _DASHES[stroke.dash % len(_DASHES)]}
+        if any(_LARGEST < abs(y) < math.inf for y in curve.line.y):
+            notices.warn(f"{stroke.label!r} has values beyond {_LARGEST:g}, which are drawn at that height")
+        if curve.smooth and not curve.band and not stroke.apart:
+            axes.plot(curve.line.x, _drawable(curve.line.y), **look, linewidth=0.7, alpha=0.2)
+        x, y = curve.main.x, _drawable(curve.main.y)
+        if curve.band:
+            self._band(x, y, curve.band, stroke.colour)
+        dots = "o" if curve.count <= FEW_POINTS and not stroke.apart else ""
+        axes.plot(
+            x,
+            y,
+            **look,
+            linewidth=0.7 if stroke.apart else 1.5,
+            marker=dots,
+            markersize=4 if self._bars else 2.5,
         )
+        if curve.planned:
+            axes.plot(curve.planned.x, curve.planned.y, **look, linewidth=1.5, alpha=0.35)
+        if curve.spikes:
+            self._dots("spike", stroke, curve.spikes.x, _drawable(curve.spikes.y))
+        if stroke.apart and not curve.diverged:
+            self._dots("end of a short run", stroke, x[-1:], y[-1:])
+        if forks := [at for at in stroke.marks.forks if x and x[0] <= at <= x[-1]]:
+            self._dots("fork", stroke, forks, np.interp(forks, x, y))
+
+    def _band(self, x: list[float], y: Floats, band: Band, colour: str) -> None:
+        low, high = _drawable(band.low), _drawable(band.high)
+        if self._bars:
+            self._axes.errorbar(
+                x, y, np.abs([y - low, high - y]), fmt="none", color=colour, capsize=3, linewidth=1
+            )
+        else:
+            self._axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
+
+    def _dots(self, name: str, stroke: Stroke, x: Sequence[float], y: Any, **more: Any) -> None:
+        if x:
+            self._axes.plot(x, y, color=stroke.colour, **_MARKS[name], **more)
+            self.used.add(name)
+
+    def _at_edge(self, name: str, stroke: Stroke, x: Sequence[float], height: float) -> None:
+        self._dots(name, stroke, x, [height] * len(x), transform=self._axes.get_xaxis_transform())
+
+    def _rules(self, name: str, stroke: Stroke, positions: Sequence[float]) -> None:
+        for x in positions:
+            self._axes.axvline(x, color=stroke.colour, **_MARKS[name])
+            self.used.add(name)
+
+    def _off_scale(self, stroke: Stroke) -> None:
+        """With the furthest value, so that a cut-off spike can still be read."""
+        if not (found := self._plot.off_scale(stroke)):
+            return
+        top = self._axes.get_ylim()[1]
+        for above in (False, True):
+            self._at_edge("off the scale", stroke, [x for x, y in found if (y > top) == above], float(above))
+        x, y = max(found, key=lambda point: abs(point[1]))
+        if abs(y) > 10 * abs(top):
+            place: Look = {
+                "xycoords": self._axes.get_xaxis_transform(),
+                "textcoords": "offset points",
+                "va": "center",
+            }
+            shift = (5, -5 if y > top else 5)
+            text = format_number(y, 2)
+            self._axes.annotate(
+                text, (x, y > top), shift, color=stroke.colour, fontsize="small", in_layout=False, **place
+            )
+
+    def _scale_y(self) -> None:
+        axes, plot = self._axes, self._plot
+        log = plot.log and any(value > 0 for stroke in plot.strokes for value in stroke.curve.line.y)
+        if log:
+            axes.set_yscale("log", nonpositive="mask")
+        if plot.limits:
+            axes.set_ylim(*(end if math.isfinite(end) else None for end in plot.limits))
+        _ticks(axes.yaxis, *axes.get_ylim(), log)
 
 
-def _draw_curve(axes: Axes, stroke: Stroke) -> None:
-    curve = stroke.curve
-    style: dict[str, Any] = {"color": stroke.colour, "linestyle": _DASHES[stroke.dash % len(_DASHES)]}
-    if any(_LARGEST < abs(y) < math.inf for y in curve.line.y):
-        notices.warn(f"{stroke.label!r} has values beyond {_LARGEST:g}, which are drawn at that height")
-    if curve.smooth:
-        axes.plot(*_drawable(curve.line), **style, linewidth=0.7, alpha=0.2)
-    main = curve.smooth or curve.line
-    axes.plot(
-        *_drawable(main), **style, linewidth=1.5, marker="o" if curve.count <= 40 else "", markersize=2.5
-    )
-    if curve.planned:
-        axes.plot(curve.planned.x, curve.planned.y, **style, linewidth=1.5, alpha=0.35)
+def _ticks(axis: Axis, low: float, high: float, log: bool) -> None:
+    if not log or high < 10 * low:  # there may be no power of ten to label
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    elif high < 1000 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
+    axis.set_minor_formatter(NullFormatter())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: format_number(value)))
 
 
-def _drawable(line: Line) -> tuple[list[float], list[float]]:
-    return line.x, [math.copysign(_LARGEST, y) if _LARGEST < abs(y) < math.inf else y for y in line.y]
+def _drawable(values: Sequence[float]) -> Floats:
+    array = np.array(values, dtype=np.float64)
+    return np.where(np.isfinite(array), np.clip(array, -_LARGEST, _LARGEST), np.nan)
 
 
-def _mark_keys(figure: Figure) -> dict[str, dict[str, Any]]:
-    strokes = [stroke for plot in figure.plots for stroke in plot.strokes]
-    kinds = {
-        "end of warm-up": (_WARMUP, any(stroke.marks.warmup for stroke in figure.plots[0].strokes)),
-        "resume": (_RESUME, any(stroke.marks.resumes for stroke in strokes)),
-        "checkpoint": (_CHECKPOINT, any(stroke.marks.checkpoints for stroke in figure.plots[-1].strokes)),
-        "NaN or Inf": (_NOT_FINITE, any(stroke.curve.not_finite for stroke in strokes)),
+def _looks(keys: Mapping[str, Key], **more: Any) -> dict[str, Look]:
+    looks = {
+        name: {"color": key.colour, "linestyle": _DASHES[key.dash % len(_DASHES)], **more}
+        for name, key in keys.items()
     }
-    return {name: {"color": MUTED, **style} for name, (style, used) in kinds.items() if used}
+    if len(looks) <= _MAX_KEYS:
+        return looks
+    return dict([*looks.items()][: _MAX_KEYS - 1]) | {
+        f"and {len(looks) - _MAX_KEYS + 1} more": {"linestyle": ""}
+    }
 
 
-def _legend(owner: Axes | Canvas, keys: dict[str, dict[str, Any]], **placement: Any) -> None:
+def _columns(keys: Mapping[str, Look], letters: int) -> int:
+    return max(1, min(len(keys), letters // (max(map(len, keys), default=0) + 8)))
+
+
+def _legend(owner: Axes | Canvas, keys: Mapping[str, Look], title: str = "", **placement: Any) -> Legend:
     # The texts are set afterwards, because matplotlib drops a label that starts with an underscore.
-    legend = owner.legend(
-        [Line2D([], [], **style) for style in keys.values()], ["-"] * len(keys), **placement
-    )
+    handles = [Line2D([], [], **look) for look in keys.values()]
+    legend = owner.legend(handles, ["-"] * len(keys), title=title, alignment="left", **placement)
     for text, label in zip(legend.get_texts(), keys, strict=True):
-        text.set_text(label if len(label) <= 100 else label[:99] + "…")
+        text.set_text(label if len(label) <= 100 else f"{label[:49]}…{label[-50:]}")
+    return legend

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import html
+import itertools
 import math
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import plotly.io
 
-from loggers.charts.curves import Line
-from loggers.charts.figure import GRID, INK, MUTED, Figure, Plot, Stroke
+from loggers.charts.curves import Band, Line
+from loggers.charts.figure import FEW_POINTS, GRID, INK, MUTED, Figure, Key, Plot, Stroke, printable
+from loggers.charts.limits import Range
 
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _GRID_LINES = {"gridcolor": GRID, "zeroline": False}
@@ -31,45 +35,56 @@ Spec = dict[str, Any]
 
 
 def render(figure: Figure) -> bytes:
-    count = len(figure.plots)
+    count, detail, style = len(figure.plots), figure.detail, figure.style
+    notes = textwrap.wrap(" ".join([*figure.notes, *_reduction(figure)]), 130)
+    below = 50 + 16 * len(notes)
     layout: Spec = {
-        "height": 130 + 210 * count,
-        "margin": {"t": 30, "b": 50},
+        "height": 80 + below + 210 * max(count, 2),
+        **({"width": 96 * style.size[0], "height": 96 * style.size[1]} if style.size else {}),
+        "margin": {"t": 50 if style.title else 30, "b": below},
+        "title": {"text": _text(printable(style.title))},
         "font": {"family": "system-ui, sans-serif", "color": INK},
         "hovermode": "x",
         "hoversubplots": "axis",
         "hoverlabel": {"namelength": -1, "bgcolor": "white", "font": {"size": 11}},
         "grid": {"rows": count, "columns": 1},
-        "xaxis": {**_GRID_LINES, **_CURSOR, "title": {"text": figure.axis_title}},
-        "annotations": [],
+        "xaxis": {
+            **_CURSOR,
+            **_scale((detail.low, detail.high), detail.log_x),
+            "title": {"text": _text(figure.axis_title)},
+        },
+        "annotations": [_label("<br>".join(map(_text, notes)), 0, "top") | {"yshift": -46, "align": "left"}],
         "shapes": [],
     }
-    traces = [_key(label, {"color": colour}) for label, colour in figure.colours.items()]
-    styles: dict[str, Spec] = {}  # of groups and marks, which the legend explains below the runs
+    if figure.ticks:
+        layout["xaxis"] |= {
+            "tickvals": list(figure.ticks),
+            "ticktext": list(map(_text, figure.ticks.values())),
+        }
+    traces = [_key(label, _line(key)) for label, key in figure.keys.items()]
+    groups: dict[str, Spec] = {}  # these and the marks are explained below the runs
+    marks: dict[str, Spec] = {}
     for row, plot in enumerate(figure.plots):
         suffix = str(row + 1) if row else ""
         top = 1 - (row + _TITLE_SHARE) / count
         layout[f"yaxis{suffix}"] = {
-            **_GRID_LINES,
+            **_scale(plot.limits, plot.log),
             "domain": [max(0.0, 1 - (row + 1) / count), top],
-            "type": "log" if plot.log else "linear",
+            "zeroline": plot.zero,
             "exponentformat": "e",
-            "minorloglabels": "complete",
             "hoverformat": ".5~g",
             **_range_of_constant(plot),
         }
-        title = f"<b>{_text(plot.title)}</b>"
-        layout["annotations"].append(
-            {"text": title, "showarrow": False, "xref": "paper", "yref": "paper"}
-            | {"x": 0, "y": top, "xanchor": "left", "yanchor": "bottom"}
-        )
-        styles |= {group: {"dash": _DASHES[dash % len(_DASHES)]} for group, dash in plot.dashes.items()}
+        layout["annotations"].append(_label(f"<b>{_text(plot.title)}</b>", top, "bottom"))
+        groups |= {name: _line(key) for name, key in plot.keys.items()}
         for stroke in plot.strokes:
-            traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(stroke)]
-            for name, shape in _marks(stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1):
+            traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(stroke, figure.ticks is not None)]
+            for name, shape in _marks(
+                plot, stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1
+            ):
                 layout["shapes"].append(shape)
-                styles[name] = shape["line"]
-    traces += [_key(name, line | {"color": MUTED}) | {"legendgroup": ""} for name, line in styles.items()]
+                marks[name] = shape["line"] | {"color": MUTED}
+    traces += [_key(name, line) | {"legendgroup": ""} for name, line in (groups | marks).items()]
     page: str = plotly.io.to_html(
         {"data": traces, "layout": layout},
         config=_CONFIG,
@@ -79,11 +94,37 @@ def render(figure: Figure) -> bytes:
     return page.encode()
 
 
+def _reduction(figure: Figure) -> list[str]:
+    curves = [stroke.curve for plot in figure.plots for stroke in plot.strokes]
+    if not (reduced := [curve for curve in curves if len(curve.line.x) < curve.count]):
+        return []
+    longest = max(reduced, key=lambda curve: curve.count)
+    return [
+        f"Long curves keep only their peaks ({len(longest.line.x):,} of {longest.count:,} points), and zooming adds "
+        "none. For all of them, plot a part with --xlim, or use hookline ui."
+    ]
+
+
+def _scale(limits: Range | None, log: bool) -> Spec:
+    spec: Spec = {**_GRID_LINES, "type": "log" if log else "linear", "minorloglabels": "complete"}
+    ends = [(math.log10(end) if log else end) if math.isfinite(end) else None for end in limits or ()]
+    return spec | {"range": ends} if any(end is not None for end in ends) else spec
+
+
+def _label(text: str, y: float, anchor: str) -> Spec:
+    place = {"xref": "paper", "yref": "paper", "x": 0, "y": y, "xanchor": "left", "yanchor": anchor}
+    return {"text": text, "showarrow": False, **place}
+
+
+def _line(key: Key | Stroke) -> Spec:
+    return {"color": key.colour, "dash": _DASHES[key.dash % len(_DASHES)]}
+
+
 def _range_of_constant(plot: Plot) -> Spec:
     """plotly would show a constant LR of 2e-7 on an axis from -1 to 1."""
     lines = [line for stroke in plot.strokes for line in (stroke.curve.line, stroke.curve.planned) if line]
     values = {y for line in lines for y in line.y if math.isfinite(y)}
-    if plot.log or len(values) != 1 or not (value := values.pop()):
+    if plot.log or plot.limits or len(values) != 1 or not (value := values.pop()):
         return {}
     return {"range": [value - abs(value) / 8, value + abs(value) / 8]}
 
@@ -105,35 +146,57 @@ def _key(label: str, line: Spec) -> Spec:
     }
 
 
-def _traces(stroke: Stroke) -> Iterator[Spec]:
+def _traces(stroke: Stroke, bars: bool) -> Iterator[Spec]:
     curve = stroke.curve
 
     def trace(line: Line, note: str = "", **style: Any) -> Spec:
         return {
             "x": line.x,
             "y": line.y,
-            "name": _text(" ".join(filter(None, (stroke.label, curve.group, note)))),
-            "mode": "lines+markers" if curve.count <= 40 and not note else "lines",
+            "name": _text(
+                " ".join(filter(None, (stroke.apart or stroke.label, printable(curve.group), note)))
+            ),
+            "mode": "lines+markers" if curve.count <= FEW_POINTS and not note else "lines",
             "legendgroup": _text(stroke.label),
             "showlegend": False,
-            "line": {"color": stroke.colour, "dash": _DASHES[stroke.dash % len(_DASHES)], "width": 1.6},
+            "line": _line(stroke) | {"width": 0.8 if stroke.apart else 1.6},
             **style,
         }
 
+    if curve.band and bars:
+        y = np.array(curve.line.y)
+        errors = {"array": (curve.band.high - y).tolist(), "arrayminus": (y - curve.band.low).tolist()}
+        yield trace(curve.line, error_y={**errors, "symmetric": False, "thickness": 1})
+        return
+    for outline in _outlines(curve.main.x, curve.band) if curve.band else ():
+        fill = {"fill": "toself", "fillcolor": stroke.colour, "line": {"width": 0}}
+        yield trace(outline, "(band)", opacity=0.18, hoverinfo="skip", **fill)
     yield trace(curve.line, opacity=0.2 if curve.smooth else 1)
     if curve.smooth:
         yield trace(curve.smooth, "(smoothed)", hoverinfo="skip")
+    if curve.spikes:
+        yield trace(curve.spikes, "(spike)", mode="markers", marker={"color": stroke.colour})
     if curve.planned:
         yield trace(curve.planned, "(planned)", opacity=0.35)
 
 
-def _marks(stroke: Stroke, yref: str, first: bool, last: bool) -> Iterator[tuple[str, Spec]]:
+def _outlines(x: list[float], band: Band) -> Iterator[Line]:
+    points = zip(x, band.low, band.high, strict=True)
+    for finite, stretch in itertools.groupby(points, key=lambda point: math.isfinite(point[2] - point[1])):
+        if finite:
+            along, low, high = map(list, zip(*stretch, strict=True))
+            yield Line(along + along[::-1], low + high[::-1])
+
+
+def _marks(plot: Plot, stroke: Stroke, yref: str, first: bool, last: bool) -> Iterator[tuple[str, Spec]]:
     """One shape for each kind: a diverged run has a thousand NaNs, and plotly is slow with many shapes."""
     kinds = (
         (stroke.marks.warmup if first else [], 0, 1, "dot", "end of warm-up"),
         (stroke.marks.resumes, 0, 1, "dash", "resume"),
+        (stroke.marks.forks, 0, 1, "dashdot", "fork"),
         (stroke.marks.checkpoints if last else [], 0, 0.05, "solid", "checkpoint (bottom edge)"),
         (stroke.curve.not_finite, 0.92, 1, "solid", "NaN or Inf (top edge)"),
+        ([x for x, _ in plot.off_scale(stroke)], 1, 1.06, "solid", "off the scale (above the edge)"),
     )
     for positions, bottom, top, dash, name in kinds:
         if positions:

@@ -16,6 +16,15 @@ def visible(x: Floats, low: float, high: float) -> slice:
     return slice(max(int(np.searchsorted(x, low)) - 1, 0), int(np.searchsorted(x, high, side="right")) + 1)
 
 
+def spread(x: Floats, count: int) -> Indices:
+    """Up to `count` of the rising `x`, evenly spaced, with both ends."""
+    if len(x) <= count:
+        return np.arange(len(x))
+    return np.unique(
+        np.append(np.searchsorted(x, np.linspace(x[0], x[-1], count - 1, endpoint=False)), len(x) - 1)
+    )
+
+
 def keep_peaks(x: Floats, y: Floats, buckets: int) -> Indices:
     """The two ends and, in each stretch of `x`, the lowest and the highest point. All are real points."""
     if len(x) <= 2 * buckets:
@@ -30,17 +39,3 @@ def keep_peaks(x: Floats, y: Floats, buckets: int) -> Indices:
     starts = np.unique(np.searchsorted(x, np.linspace(x[0], x[-1], buckets, endpoint=False)))
     lowest, highest = first_reaching(np.minimum, y, starts), first_reaching(np.maximum, y, starts)
     return np.unique(np.concatenate([[0, len(x) - 1], lowest, highest]))
-
-
-def moving_mean(y: Floats, reach: int, at: Indices) -> Floats:
-    """At each of `at`, the mean of the finite values within `reach` points. Centred, so it does not lag."""
-    finite = np.isfinite(y)
-    numbers = np.append(np.where(finite, y, 0.0), 0.0)
-    # The window narrows at the start: a lopsided one would flatten the first, steep fall of a loss.
-    reaches = np.minimum(reach, at + reach // 8)
-    windows = np.column_stack([np.maximum(at - reaches, 0), np.minimum(at + reaches + 1, len(y))]).ravel()
-    # Each window is summed anew: with running sums, one spike of 1e30 would erase all that follows.
-    with np.errstate(over="ignore", invalid="ignore"):
-        sums = np.add.reduceat(numbers, windows)[::2]
-    seen = windows if finite.all() else np.append(0, np.cumsum(finite))[windows]
-    return np.where(finite[at], sums / np.maximum(seen[1::2] - seen[::2], 1), np.nan)

@@ -44,7 +44,7 @@ def select(records: Sequence[RunRecord], patterns: Sequence[str] = ()) -> Iterat
 def csv_chunks(parts: Iterable[Part]) -> Iterator[bytes]:
     yield ",".join(TIDY_COLUMNS).encode() + b"\n"
     for record, tag, series in parts:
-        start = _text_cells(record.id, record.name, tag)
+        start = text_cells(record.id, record.name, tag)
         for rows in _batches(series):
             lines = (
                 f"{start},{step},{'' if epoch is None else epoch},{time!r},{value!r}\n"
@@ -72,7 +72,7 @@ def _batches(series: Series) -> Iterator[Iterable[Row]]:
         yield zip(batch.steps.tolist(), epochs, batch.times.tolist(), batch.values.tolist(), strict=True)
 
 
-def _text_cells(*texts: str) -> str:
+def text_cells(*texts: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. The apostrophe makes it text."""
     cells = [
         "'" + t if t.lstrip().startswith(_FORMULA_STARTS) or t.startswith(("\t", "\r")) else t for t in texts

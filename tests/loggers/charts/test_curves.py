@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loggers.charts.axes import make_axis
-from loggers.charts.curves import Detail, Subject
-from loggers.charts.figure import format_number
-from loggers.charts.panels import arrange, lower_is_better
-from loggers.charts.reduce import keep_peaks, moving_mean
+from loggers.charts.curves import Detail, draw
+from loggers.charts.panels import arrange
+from loggers.charts.reduce import keep_peaks
+from loggers.charts.smooth import moving_mean
+from loggers.charts.subjects import Subject
 from loggers.events import End, Resume
 from loggers.record import read_run
 from tests.support.written_runs import STARTED, cosine, open_run, row, training, write_run
@@ -23,7 +24,7 @@ def subject_of(path, axis="iteration"):
 def curves_of(path, key, **detail):
     subject = subject_of(path)
     [panel] = [panel for panel in arrange(subject.known_tags()) if panel.key == key]
-    return subject.curves(panel, Detail(**detail))
+    return [draw(trace, Detail(**detail), panel.schedule) for trace in subject.traces(panel)]
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.floats()), min_size=1, max_size=120), st.integers(1, 10))
@@ -103,6 +104,13 @@ def test_the_epoch_axis_needs_no_plan_and_knows_an_unfinished_epoch(tmp_path, fi
     assert subject_of(tmp_path, "epoch").axis.place([5, 10, 25, 40]).tolist() == [0.5, 1, 2.5, 4]
 
 
+@pytest.mark.parametrize(("first", "mode"), [(0, "train"), (1, "train"), (0, "val")])
+def test_a_row_for_each_epoch_lies_at_that_epochs_end(tmp_path, first, mode):
+    before = [row(0, "val", epoch=0, acc=0)] if first else []
+    write_run(tmp_path, "r", [*before, *(row(e, mode, epoch=e, loss=1) for e in range(first, first + 3))])
+    assert subject_of(tmp_path, "epoch").axis.place(range(first, first + 3)).tolist() == [1, 2, 3]
+
+
 def test_the_time_axis_leaves_out_the_wait_before_a_resume(tmp_path):
     write_run(tmp_path, "r", [row(step, time=STARTED + 60 * step, loss=1) for step in (1, 2, 3)])
     later = STARTED + 86_400
@@ -124,13 +132,4 @@ def test_panels_open_on_schedules_loss_and_the_main_validation_metric():
     panels = arrange(tags)
     assert [p.key for p in panels if p.stacked] == ["learning_rate", "momentum", "train/loss", "val/top1"]
     assert [p.key for p in panels if not p.stacked] == ["val/loss", "train/loss_cls", "system/cpu"]
-    assert [p.key for p in arrange(tags, "CLS cpu") if not p.stacked] == ["train/loss_cls", "system/cpu"]
-
-
-def test_best_means_lowest_for_errors_only():
-    assert all(map(lower_is_better, ["val/loss", "val/top1_err", "val/WER", "val/rmse"]))
-    assert not any(map(lower_is_better, ["val/accuracy", "val/IoU.terrain", "val/answer_f1", "val/bbox_mAP"]))
-
-
-def test_small_values_are_written_in_scientific_notation():
-    assert [*map(format_number, (2e-7, 2.5e-5, 0.05, 0, 1e6))] == ["2e-7", "2.5e-5", "0.05", "0", "1e6"]
+    assert [p.key for p in arrange(tags, "CLS|cpu") if not p.stacked] == ["train/loss_cls", "system/cpu"]

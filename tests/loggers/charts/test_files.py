@@ -62,7 +62,7 @@ def test_param_groups_get_a_key_and_tiny_rates_a_readable_axis():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"out": "p.pdf"}, r"\.png, \.svg or \.html"),
+        ({"out": "p.jpg"}, r"\.png, \.svg, \.pdf or \.html"),
         ({"axis": "epochs"}, "Did you mean 'epoch'"),
         ({"tags": ["train/los"]}, "Did you mean 'train/loss'"),
         ({"log": ["train/grad_norm"]}, "is not drawn. Name it with --tag"),

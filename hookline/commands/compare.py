@@ -1,0 +1,89 @@
+"""`hookline compare`"""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hookline.commands.sweep_options import Baseline, Best, GroupBy, Higher, Lower, Runs, Where, directions
+from loggers.errors import ArgumentError, suggest
+
+if TYPE_CHECKING:
+    from loggers.sweep import Table
+
+
+def compare(
+    runs: Runs,
+    group_by: GroupBy = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TAG", help="A tag or a pattern. May be repeated; the first ranks the rows."),
+    ] = None,
+    where: Where = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--key", metavar="KEY", help="Show this config key, not those that differ. May be repeated."
+        ),
+    ] = None,
+    baseline: Baseline = None,
+    best: Best = False,
+    lower: Lower = None,
+    higher: Higher = None,
+    file_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="FORMAT", help="csv, markdown or json. By default, as --out ends."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write a .csv, .md or .json file.")
+    ] = None,
+) -> None:
+    """Tabulate runs' settings and results, with mean and deviation for groups."""
+    from loggers.record.output import output_file
+    from loggers.sweep import compare_runs
+    from loggers.sweep.formats import FORMATS
+
+    chosen = (file_format or ("json" if as_json else (out.suffix[1:] or out.name) if out else "")).lower()
+    chosen = "markdown" if chosen == "md" else chosen
+    if chosen and chosen not in FORMATS:
+        raise ArgumentError(f"cannot write the table as {chosen!r}. {suggest(chosen, FORMATS)}")
+    if as_json and chosen != "json":
+        raise ArgumentError(f"give either --json or --format {chosen}")
+    table = compare_runs(
+        runs,
+        group_by=group_by or (),
+        metrics=metric or (),
+        where=where or (),
+        keys=key or (),
+        better=directions(lower, higher),
+        value="best" if best else "last",
+        baseline=baseline,
+    )
+    if not chosen:
+        show(table)
+    elif out is None:
+        typer.echo(FORMATS[chosen](table), nl=False)
+    else:
+        with output_file(out) as file:
+            file.write(FORMATS[chosen](table).encode())
+        if out.is_file():  # a pipe may be our own output
+            typer.echo(f"Wrote {out}")
+
+
+def show(table: Table) -> None:
+    from hookline.terminal import print_table, printable
+    from loggers.sweep.formats import footnotes, grid
+
+    print_table(*grid(table))
+    notes = footnotes(table)
+    if obvious := table.suggestion:
+        options = shlex.join(word for key in obvious.keys or ["auto"] for word in ("--group-by", key))
+        notes.append(
+            f"Some runs differ only in {' and '.join(obvious.seeds)}. To average them, add: {options}"
+        )
+    for note in notes:
+        typer.echo(printable(note))

@@ -1,0 +1,71 @@
+"""Chooses runs by a query such as `lr<0.01 schedule=cosine resnet`."""
+
+from __future__ import annotations
+
+import fnmatch
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loggers.errors import ArgumentError
+from loggers.sweep.names import find_tag, searcher
+from loggers.sweep.trials import Trial, as_number, as_text, find_key, identity, matching_keys
+
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_TERM = re.compile(
+    r"""(?P<key>[^\s<>=!]+) \s* (?P<sign><=|>=|!=|==|<|>|=) \s*
+        (?P<value> "[^"]*" | '[^']*' | \[[^\]]*\](?!\S) | [^\s<>=]+ )(?!\S)
+      | (?P<word>\S+)""",
+    re.VERBOSE,
+)
+Test = Callable[[Trial], bool]
+
+
+def select(trials: Sequence[Trial], query: str) -> list[Trial]:
+    """The runs that meet every term.
+
+    A term compares a setting or a tag's last value. Any other word is looked for in the run's name, id,
+    status and settings.
+    """
+    tests = [_test(term, trials) for term in _TERM.finditer(query)] if trials else []
+    return [trial for trial in trials if all(test(trial) for test in tests)]
+
+
+def _test(term: re.Match[str], trials: Sequence[Trial]) -> Test:
+    if word := term["word"]:
+        if any(sign in word for sign in "<>="):
+            raise ArgumentError(f"cannot read the filter {word!r}. Write it like lr<0.01 or schedule=cosine.")
+        has_word = searcher(word)
+        return lambda trial: any(map(has_word, _texts(trial)))
+    read, sign, wanted = _reader(term["key"], trials), term["sign"], term["value"].strip("\"'")
+    if sign not in _ORDERS:
+        options = wanted.split("|")
+        return lambda trial: any(_equals(read(trial), option) for option in options) != (sign == "!=")
+    if (limit := as_number(wanted)) is None:
+        raise ArgumentError(f"the filter {term[0]!r} needs a number after {sign}, such as 0.01 or 1e-3")
+    return lambda trial: (value := as_number(read(trial))) is not None and _ORDERS[sign](value, limit)
+
+
+def _texts(trial: Trial) -> list[str]:
+    values = (value for value in trial.settings.values() if isinstance(value, str) and "\n" not in value)
+    return [trial.name, trial.id, trial.status, *values]
+
+
+def _reader(name: str, trials: Sequence[Trial]) -> Callable[[Trial], Any]:
+    tags = {tag for trial in trials for tag in trial.results}
+    is_tag = "/" in name or any(name in (tag, tag.partition("/")[2]) for tag in tags)
+    if is_tag and not matching_keys(name, trials):
+        tag = find_tag(name, tags)
+        return lambda trial: trial.results[tag].last if tag in trial.results else None
+    key = find_key(name, trials)
+    return lambda trial: trial.get(key)
+
+
+def _equals(value: Any, wanted: str) -> bool:
+    if as_number(wanted) is not None:
+        return identity(value) in (identity(wanted), (0, int(wanted)) if wanted.isdecimal() else None)
+    if value is None:
+        return wanted.lower() in ("none", "null")
+    text, pattern = as_text(value).lower(), wanted.lower()
+    return text.replace(", ", ",") == pattern.replace(", ", ",") or fnmatch.fnmatchcase(text, pattern)

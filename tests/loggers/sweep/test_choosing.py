@@ -1,0 +1,119 @@
+import pytest
+
+from loggers.errors import ArgumentError
+from loggers.sweep.filters import select
+from loggers.sweep.groups import group_runs, seed_grouping
+from loggers.sweep.metrics import headline_tags
+from loggers.sweep.names import find_tags, format_number, natural, searcher, short_labels
+from loggers.sweep.trials import Result, Trial, differing_keys, find_key
+
+
+def trials(*settings):
+    return [
+        Trial(
+            id=f"id{n}",
+            name=f"r{n}",
+            status="finished",
+            settings=own,
+            results={"val/acc": Result(n / 10, 0, 1)},
+        )
+        for n, own in enumerate(settings)
+    ]
+
+
+RUNS = trials(
+    {"optim.lr": 0.1, "model": "ResNet 50", "amp": True, "steps": [8, 11]},
+    {"optim.lr": "1e-3", "model": "vit_b", "amp": False},
+    {"optim.lr": 0.001, "model": "vit_l"},
+)
+
+
+@pytest.mark.parametrize(
+    ("query", "chosen"),
+    [
+        ("lr<0.01", "12"),
+        ("LR >= 1e-1", "0"),
+        ("lr=0.001 model!=vit_l", "1"),
+        ("model=vit*", "12"),
+        ("model='resnet 50'", "0"),
+        ("model=vit_b|vit_l amp=none", "2"),
+        ("amp=True", "0"),
+        ("steps=[8, 11]", "0"),
+        ("val/acc>0.05 acc<0.15", "1"),
+        ("VIT finished", "12"),
+        ("name=r2", "2"),
+        ("", "012"),
+    ],
+)
+def test_filters(query, chosen):
+    assert "".join(trial.name[1] for trial in select(RUNS, query)) == chosen
+
+
+@pytest.mark.parametrize(
+    ("query", "message"),
+    [
+        ("lr<", "cannot read"),
+        ("lr<low", "needs a number"),
+        ("modle=a", "Did you mean 'model'"),
+        ("0<lr<1", "cannot read"),
+    ],
+)
+def test_a_bad_filter_is_explained(query, message):
+    with pytest.raises(ArgumentError, match=message):
+        select(RUNS, query)
+
+
+def test_equal_settings_are_one_group_however_they_are_spelled():
+    assert [len(group.trials) for group in group_runs(RUNS, ["optim.lr"])] == [2, 1]
+    spellings = trials(
+        {"a": 32, "b": [1, {"x": 1, "y": 2}], "c": 1}, {"a": 32.0, "b": [1, {"y": 2, "x": 1}], "c": True}
+    )
+    assert differing_keys(spellings) == ["c"]
+
+
+def test_a_short_key_means_the_one_that_differs_and_is_never_a_guess():
+    assert find_key("lr", trials({"g.lr": 1, "d.lr": 1}, {"g.lr": 2, "d.lr": 1})) == "g.lr"
+    with pytest.raises(ArgumentError, match=r"could be 'd\.lr' or 'g\.lr'"):
+        find_key("lr", trials({"g.lr": 1, "d.lr": 1}, {"g.lr": 2, "d.lr": 3}))
+
+
+def test_seeds_are_found_beside_folders_names_and_configs_kept_as_text():
+    def settings(lr, seed):
+        text = f"lr = {lr}\nseed = {seed}\nwork_dir = 'w/{lr}/{seed}'"
+        return {"seed": seed, "logging_dir": f"runs/{lr + seed}", "note": f"a-seed{seed}", "config": text}
+
+    found = seed_grouping(trials(*(settings(lr, seed) for lr in (0.1, 0.2) for seed in (1, 2))))
+    assert (found.keys, found.count) == (["config"], 2)
+    assert seed_grouping(trials({"seed": 0, "model_name": "a"}, {"seed": 1, "model_name": "b"})) is None
+
+
+def test_words_narrow_patterns_match_and_numbers_sort_as_numbers():
+    tags = [f"train/layers.{n}.{name}" for n in (70, 7, 10) for name in ("grad_norm", "weight_norm")]
+    assert list(filter(searcher("layers.7 GRAD_norm"), tags)) == ["train/layers.7.grad_norm"]
+    assert list(filter(searcher("layers.?.w*"), tags)) == ["train/layers.7.weight_norm"]
+    assert find_tags(["*.grad_norm"], tags) == [f"train/layers.{n}.grad_norm" for n in (7, 10, 70)]
+    assert sorted(["g10", "g2", "G3", "1"], key=natural) == ["1", "g2", "G3", "g10"]
+
+
+def test_long_names_keep_the_part_that_differs():
+    names = {
+        n: f"resnet50_imagenet_bs256_cosine_lr{lr}_seed{n}" for n, lr in enumerate(["1e-3", "1e-3", "1e-4"])
+    }
+    assert short_labels(names | {3: "base"}) == {
+        0: "…lr1e-3_seed0",
+        1: "…lr1e-3_seed1",
+        2: "…lr1e-4_seed2",
+        3: "base",
+    }
+
+
+def test_the_loss_that_was_backpropagated_is_shown_only_when_there_is_no_other():
+    assert headline_tags(["train/backward_loss", "train/loss_scale"]) == ["train/backward_loss"]
+    assert headline_tags(["train/backward_loss", "train/reconstruction_loss"]) == [
+        "train/reconstruction_loss"
+    ]
+
+
+def test_small_values_are_written_in_scientific_notation():
+    assert [*map(format_number, (2e-7, 2.5e-5, 0.05, 0, 1e6))] == ["2e-7", "2.5e-5", "0.05", "0", "1e6"]
+    assert format_number(1234.5, 2) == "1200"

@@ -1,0 +1,137 @@
+import csv
+import io
+import json
+import math
+
+import pandas as pd
+import pytest
+
+from loggers.errors import ArgumentError
+from loggers.events import Config
+from loggers.record import read_runs
+from loggers.sweep import compare_runs
+from loggers.sweep.formats import grid, to_csv, to_json, to_markdown
+from loggers.sweep.response import response
+from loggers.sweep.trials import Trial
+from tests.support.sweeps import journal_frame, trial, write_sweep
+from tests.support.written_runs import row, write_run
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    return write_sweep(tmp_path_factory.mktemp("sweep"))
+
+
+@pytest.mark.parametrize(("value", "pick"), [("last", "last"), ("best", "max")])
+def test_groups_have_the_means_and_deviations_that_pandas_finds(sweep, value, pick):
+    by_run = journal_frame(sweep).groupby(["schedule", "batch", "seed"]).accuracy.agg(pick)
+    expected = by_run.groupby(["schedule", "batch"]).agg(["mean", "std", "min", "max", "count"])
+    expected = expected.sort_values("mean", ascending=False)
+    table = compare_runs(sweep, group_by=["schedule", "batch_size"], value=value, baseline="constant,64")
+    found = pd.DataFrame(table.records()).set_index(["schedule", "data.batch_size"])
+    assert list(found.index) == list(expected.index)
+    columns = [f"val/accuracy {part}" for part in ("mean", "std", "min", "max", "n")]
+    assert found[columns].to_numpy() == pytest.approx(expected.to_numpy(), rel=1e-12)
+    differences = expected["mean"] - expected["mean"]["constant", 64]
+    assert list(found["val/accuracy delta"]) == pytest.approx(list(differences))
+
+
+def test_the_columns_are_the_settings_that_differ_and_seeds_are_offered_as_groups(sweep):
+    table = compare_runs(sweep)
+    assert table.keys == ["data.batch_size", "schedule", "seed", "tags.team"]
+    assert (table.suggestion.seeds, table.suggestion.keys) == (["seed"], ["data.batch_size", "schedule"])
+    assert [len(row.runs) for row in compare_runs(sweep, group_by="auto").rows] == [3] * 4
+    assert [row.label for row in compare_runs(sweep, group_by="team").rows] == ["team=cos", "team=con"]
+    assert compare_runs(sweep, where="seed=0").suggestion is None
+
+
+def test_the_user_says_which_way_is_better(sweep):
+    usual, contrary = (
+        compare_runs(sweep, metrics="loss", better=better) for better in ({}, {"loss": "high"})
+    )
+    assert [row.label for row in usual.rows] == [row.label for row in reversed(contrary.rows)]
+    best = compare_runs(sweep, metrics="loss", better={"loss": "high"}, value="best").rows[0]
+    assert best.cells["train/loss"].mean == journal_frame(sweep).loss.max()
+
+
+def test_a_run_that_diverged_or_died_is_named_and_stays_out_of_the_mean():
+    for seed, trouble in enumerate([{}, {}, {"nan_from": 90}, {"last": 60}]):
+        write_run(
+            "work", f"s{seed}", trial(seed=seed, **trouble), "failed" if "last" in trouble else "finished"
+        )
+    [group] = compare_runs("work", group_by="auto").rows
+    last = journal_frame("work").groupby("run").accuracy.last()
+    assert (group.cells["val/accuracy"].mean, group.cells["val/accuracy"].n) == (last[["s0", "s1"]].mean(), 2)
+    assert sorted(group.notes) == [
+        "s2 diverged at step 90 (not in the mean)",
+        "s3 failed at step 60 of 200 (not in the mean)",
+    ]
+    assert group.steps == (60, 200)
+
+
+def test_a_loss_that_blows_up_has_diverged_and_a_passing_spike_has_not():
+    for name, losses in {"up": [2, 1, 900, 5e15], "spike": [2, 5e15, math.nan, 1]}.items():
+        write_run("work", name, [row(step, loss=loss) for step, loss in enumerate(losses, 1)])
+    assert {row.label: row.notes for row in compare_runs("work").rows} == {
+        "spike": [],
+        "up": ["diverged at step 3"],
+    }
+
+
+def test_a_result_against_a_setting_has_a_line_for_each_other_setting():
+    for number, (schedule, lr, seed) in enumerate(
+        (schedule, lr, seed) for schedule in ("cosine", "constant") for lr in (0.1, 0.001) for seed in (0, 1)
+    ):
+        write_run("work", f"r{number}", trial(schedule, 320, seed, lr))
+    trials = [Trial.of(record) for record in read_runs("work")]
+    found = response(trials, "lr", metrics="loss")
+    expected = (
+        journal_frame("work")
+        .groupby(["schedule", "lr", "seed"])
+        .loss.last()
+        .groupby(["schedule", "lr"])
+        .mean()
+    )
+    means = {
+        (label, x): row.cells["train/loss"].mean for label, line in found.lines.items() for x, row in line
+    }
+    assert means == pytest.approx({(f"schedule={name}", lr): mean for (name, lr), mean in expected.items()})
+    assert found.log and response(trials, "schedule").categories == ["constant", "cosine"]
+
+
+def test_every_format_keeps_users_text_as_text_and_numbers_whole():
+    for name, (note, accuracy) in {"=cmd()": ("a|*b*", 76.124), "b": ("@x,y", 76.121)}.items():
+        events = [
+            Config(values={"note": note, "step": len(name)}),
+            row(1, "val", acc=accuracy, loss=-math.inf),
+        ]
+        write_run("work", f"r{len(name)}", events, name=name)
+    table = compare_runs("work", metrics="val/*")
+    first, second = csv.DictReader(io.StringIO(to_csv(table)))
+    assert (first["run"], second["note"], first["val/acc"], first["val/loss"]) == (
+        "'=cmd()",
+        "'@x,y",
+        "76.124",
+        "-inf",
+    )
+    assert (first["step"], first["config.step"]) == ("1", "6")
+    assert r"| a\|\*b\* |" in to_markdown(table)
+    assert json.loads(to_json(table))["rows"][0]["cells"]["val/loss"]["mean"] == "-Infinity"
+    assert [line[4] for line in grid(table)[1]] == ["76.124", "76.121"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"group_by": "shedule"}, "'shedule'. Did you mean 'schedule'"),
+        ({"metrics": "val/acuracy"}, "Did you mean 'val/accuracy'"),
+        ({"where": "lr>5"}, "no run meets 'lr>5', of 12"),
+        ({"where": "seed=1", "group_by": "auto"}, "no two runs differ only in a seed"),
+        ({"baseline": "cosine-32-9"}, "Did you mean 'cosine-32-"),
+        ({"group_by": "auto", "baseline": "cosine"}, "could be"),
+        ({"better": {"loss": "lo"}}, "Did you mean 'low'"),
+    ],
+)
+def test_a_mistake_is_named_with_the_nearest_choice(sweep, options, message):
+    with pytest.raises(ArgumentError, match=message):
+        compare_runs(sweep, **options)
