@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import reprlib
 import sys
 
@@ -11,12 +12,14 @@ from loggers._util.secrets import redact_text
 
 logger = logging.getLogger("hookline")
 logger.setLevel(logging.INFO)
+_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _short = reprlib.Repr()
 _short.maxlevel, _short.maxstring, _short.maxother = 2, 200, 200
 
 
-def warn(message: str) -> None:
-    _emit(logging.WARNING, message)
+def warn(message: str, *, command: str = "") -> None:
+    """`command` ends the message and is not searched for secrets, since a masked path would not run."""
+    _emit(logging.WARNING, message, command)
 
 
 def inform(message: str) -> None:
@@ -31,6 +34,11 @@ def describe(error: BaseException, limit: int = 400) -> str:
         text = ""
     text = text if len(text) <= limit else text[: limit - 1] + "…"
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def for_terminal(text: str) -> str:
+    """With escape sequences spelt out, so that a user's text cannot steer the terminal. Lines and tabs stay."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def show(value: object) -> str:
@@ -55,8 +63,8 @@ class Once:
             warn(message)
 
 
-def _emit(level: int, message: str) -> None:
-    message = f"hookline: {redact_text(message)}"
+def _emit(level: int, message: str, command: str = "") -> None:
+    message = for_terminal(f"hookline: {redact_text(message)}{command}")
     if logger.hasHandlers():
         logger.log(level, "%s", message)
     elif logger.isEnabledFor(level):

@@ -1,4 +1,4 @@
-"""Keeps passwords, keys and tokens out of journals, trackers and messages."""
+"""Keeps passwords, keys and tokens out of journals, trackers and messages, in time linear in the text."""
 
 from __future__ import annotations
 
@@ -7,124 +7,124 @@ import os
 import re
 from typing import Any
 
+from loggers._util.secret_names import Suspicion, is_secret, suspicion_of
+
 MASK = "***"
 
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-# Matched at a word's end, since names are also written in one piece: `PGPASSWORD`.
-_SECRET_WORD = re.compile(
-    r"(pass(word|wd|phrase)|secret|credential|(api|access|secret)key)s?$|(access|api|auth)token$"
+# A password may hold "@" or "/", but it never reaches into the next URI, and a port is no password.
+_URI_PASSWORD = re.compile(
+    r"""(://[^/\s:@]*+:)(?!\d++[/"'])(?:[^\s/"]+(?=@)|(?:(?!://)[^\s@"])++(?=@))""",
 )
-_SECRET_LAST_WORDS = {"token", "auth", "authorization", "cookie", "pwd", "pass"}
-_KINDS_OF_KEY = {"api", "access", "private", "account", "wandb", "license", "encryption", "ssh", "signing"}
-_HARMLESS_BEFORE = {
-    "token": {
-        "bos",
-        "eos",
-        "pad",
-        "unk",
-        "sep",
-        "cls",
-        "mask",
-        "start",
-        "end",
-        "per",
-        "image",
-        "next",
-        "class",
-    },
-    "pass": {
-        "forward",
-        "backward",
-        "low",
-        "high",
-        "band",
-        "single",
-        "first",
-        "second",
-        "two",
-        "multi",
-        "per",
-    },
-}
-_URI_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s/]+(?=@)|(://[^/\s:@]*:)(?!\d+/)[^\s@]+(?=@)")
-_URI_TOKEN = re.compile(r"(https?://)[^/\s:@]{16,}(?=@)")
+_URI_TOKEN = re.compile(r"""(https?://)[^/\s:@"',]{16,}+(?=@)""")
 _URI_QUERY = re.compile(r"([?&]([\w.-]{1,64})=)[^&\s'\"]+")
-_ASSIGNMENT = re.compile(r"""\b(([A-Za-z_][\w-]{0,63})['"]?\s{0,8}[=:]\s{0,8})('[^'\n]*'|"[^"\n]*")""")
-_FLAG = re.compile(r"(--([\w-]{1,64}) )[^\s'\"-][^\s'\"]*")
-_UNQUOTED = re.compile(
-    r"(?<![\w-])(([\w-]{0,40}?(?:pass|pwd|secret|token|key|auth|credential|cookie)[\w-]{0,40})"
-    r"(?:=|: )(?:Bearer |Basic )?)"
-    r"(?![-+.\deE]+(?![^\s,;)}])|None\b|True\b|False\b)[^\s'\"*,;&(\[{][^\s'\",;&)}]*",
-    re.IGNORECASE,
+_KEYWORD = re.compile(r"pass|pwd|secret|token|key|auth|credential|cookie", re.IGNORECASE)
+_NAME = re.compile(
+    r"""(?<![\w-])(?:(?P<flag>--[\w-]{1,96}+)[ ](?!-)"""
+    r"""|(?P<name>[\w-]{1,96}+)(?P<sign>\\?['"]?\s{0,8}[=:]\s{0,8}(?=\\?['"])|=|:[ ]))"""
+    r"""(?:Bearer |Basic )?"""
 )
+_QUOTED = re.compile(r"""'([^'\n]*+)'|"([^"\n]*+)"|\\"([^"\\\n]*+)\\\"""")
+_UNQUOTED = re.compile(r"""(?![*(\[{])[^\s'",;&)}]++""")
+_UNTIL_SLASH = re.compile(r"""(?![*(\[{])[^\s'",;&)}][^\s'",;&)}/]*+""")
+_NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][-+]?\d{1,3})?\.?")
 _SHORTEST_KNOWN_SECRET = 8
 
 
 def is_secret_name(name: str) -> bool:
     """`db_password`, `HF_TOKEN` and `apiKey` are; `max_tokens`, `pad_token` and `img_key` are not."""
-    words = [word.lower() for word in _WORDS.findall(name)]
-    if not words or name in ("PWD", "OLDPWD"):
-        return False
-    if any(map(_SECRET_WORD.search, words)):
-        return True
-    if any(kind in _KINDS_OF_KEY and key in ("key", "keys") for kind, key in itertools.pairwise(words)):
-        return True
-    before = words[-2] if len(words) > 1 else ""
-    return words[-1] in _SECRET_LAST_WORDS and before not in _HARMLESS_BEFORE.get(words[-1], ())
+    return suspicion_of(name) > Suspicion.LOOKS
 
 
-def redact(value: Any) -> Any:
-    """A copy of plain data without its secrets."""
-    if isinstance(value, dict):
-        return {
-            key: MASK if _can_be_secret(item) and is_secret_name(str(key)) else redact(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [
-            MASK if _is_secret_flag(before) else redact(item)
-            for before, item in itertools.pairwise([None, *value])
-        ]
-    return redact_text(value) if isinstance(value, str) else value
+def redact(value: Any, masked: list[str] | None = None) -> Any:
+    """A copy of plain data without its secrets. `masked` gains the dotted key of each."""
+    known, found = _environment_secrets(), [] if masked is None else masked
+
+    def visit(item: Any, suspicion: Suspicion, path: str) -> Any:
+        if is_secret(suspicion, item):
+            result = MASK
+        elif isinstance(item, dict):
+            prefix = path and path + "."
+            return {key: visit(each, suspicion_of(str(key)), f"{prefix}{key}") for key, each in item.items()}
+        elif isinstance(item, list | tuple):
+            pairs = itertools.pairwise([None, *item])
+            return [visit(each, _after_flag(before, each) or suspicion, path) for before, each in pairs]
+        elif isinstance(item, str):
+            result = _redact_text(item, known)
+        else:
+            return item
+        if result != item:
+            found.append(path)
+        return result
+
+    return visit(value, Suspicion.NONE, "")
 
 
 def redact_text(text: str) -> str:
     """Masks credentials in URIs, values given to secret-looking names, and the environment's own secrets."""
-    if len(text) >= _SHORTEST_KNOWN_SECRET:
-        for secret in _environment_secrets():
-            text = text.replace(secret, MASK)
+    return _redact_text(text, _environment_secrets() if len(text) >= _SHORTEST_KNOWN_SECRET else [])
+
+
+def _redact_text(text: str, known: list[str]) -> str:
+    for secret in known:
+        text = text.replace(secret, MASK)
     if "://" in text:
-        text = _URI_PASSWORD.sub(lambda match: (match[1] or match[2]) + MASK, text)
-        text = _URI_TOKEN.sub(rf"\1{MASK}", text)
+        if "@" in text:
+            text = _URI_TOKEN.sub(rf"\1{MASK}", _URI_PASSWORD.sub(rf"\1{MASK}", text))
         text = _URI_QUERY.sub(_mask_query, text)
-    for pattern in (_FLAG, _UNQUOTED):
-        text = pattern.sub(lambda m: m[1] + MASK if is_secret_name(m[2]) else m[0], text)
-    return _ASSIGNMENT.sub(lambda m: f"{m[1]}'{MASK}'" if is_secret_name(m[2]) else m[0], text)
+    if not _KEYWORD.search(text):
+        return text
+    kept, end = [], 0
+    for name in _NAME.finditer(text):
+        if name.end() > end and (span := _secret_after(name)):
+            kept.append(text[end : span[0]])
+            end = span[1]
+    return MASK.join([*kept, text[end:]])
+
+
+def _secret_after(name: re.Match[str]) -> tuple[int, int] | None:
+    """Where the value that is given to this name lies, if it is a secret."""
+    label, text, at = name["flag"] or name["name"], name.string, name.end()
+    if not (suspicion := suspicion_of(label)):
+        return None
+    is_sentence = ":" in (name["sign"] or "") or label == "token"
+    if suspicion is Suspicion.WORD and is_sentence:
+        suspicion = Suspicion.LOOKS
+    if quoted := _QUOTED.match(text, at):
+        group = quoted.lastindex or 0
+        return quoted.span(group) if is_secret(suspicion, quoted[group]) else None
+    # The text may be a path, `stop_token=eos/runs/...`, so the value is judged by what comes before a slash.
+    if (head := _UNTIL_SLASH.match(text, at)) and is_secret(suspicion, _literal(head[0])):
+        return (_UNQUOTED.match(text, at) or head).span()
+    return None
+
+
+def _literal(text: str) -> object:
+    if text.lower() in ("none", "null", "true", "false"):
+        return None
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.isdigit() else 0.0
+    return text
 
 
 def _mask_query(match: re.Match[str]) -> str:
     name = match[2].lower()
-    is_secret = is_secret_name(match[2]) or name in ("key", "sig") or name.endswith("signature")
-    return match[1] + MASK if is_secret else match[0]
+    is_signed = name in ("key", "sig") or name.endswith("signature")
+    return match[1] + MASK if is_signed or suspicion_of(match[2]) else match[0]
 
 
-def _is_secret_flag(item: object) -> bool:
-    """As in `sys.argv`, where the secret is the next item."""
-    return isinstance(item, str) and re.fullmatch(r"--[\w-]+", item) is not None and is_secret_name(item)
-
-
-def _can_be_secret(value: object) -> bool:
-    return value is not None and not isinstance(value, bool)
-
-
-_secret_names: dict[str, bool] = {}
+def _after_flag(before: object, item: object) -> Suspicion:
+    """As in `sys.argv`, where the secret is the item after its flag."""
+    if not (isinstance(before, str) and before.startswith("--") and "=" not in before):
+        return Suspicion.NONE
+    suspicion, text = suspicion_of(before), str(item)
+    return suspicion if not text.startswith("--") and is_secret(suspicion, _literal(text)) else Suspicion.NONE
 
 
 def _environment_secrets() -> list[str]:
-    names = list(os.environ)
-    for name in names:
-        if name not in _secret_names:
-            _secret_names[name] = is_secret_name(name)
-    values = (os.environ.get(name, "") for name in names if _secret_names[name])
+    values = ((name, os.environ.get(name, "")) for name in list(os.environ) if suspicion_of(name))
     # A variable that names a credentials file holds a path, not a secret.
-    return [value for value in values if len(value) >= _SHORTEST_KNOWN_SECRET and not value.startswith("/")]
+    return [
+        value
+        for name, value in values
+        if len(value) >= _SHORTEST_KNOWN_SECRET and value[0] != "/" and is_secret(suspicion_of(name), value)
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from loggers._util.jsonable import merge_configs
 from loggers.backends.base import Backend, CheckpointPolicy, Context
 from loggers.events import Artifact, Checkpoint, Config, Event, Histogram, Image, Scalars, Status, Text
 
@@ -37,8 +38,7 @@ class MemoryBackend(Backend, kw_only=True):
 
     @property
     def config(self) -> dict[str, Any]:
-        configs = (event.values for event in self.events if isinstance(event, Config))
-        return {key: value for values in configs for key, value in values.items()}
+        return merge_configs(*(event.values for event in self.events if isinstance(event, Config)))
 
     def open(self, context: Context) -> None:
         if context.run_id != self._run_id:
