@@ -1,20 +1,45 @@
-"""Closes open runs with their true status however the process ends."""
+"""Closes open runs with their true status, however the process, the pool's task or the notebook's cell ends."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import queue
 import signal
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from loggers.events import Status
+from loggers.run.pool_tasks import outcome_of, running_task
 
 Closer = Callable[[Status, BaseException | None], None]
-_open: list[Closer] = []
+_POLL_SECONDS = 0.2
+
+
+@dataclass(eq=False)
+class _Guarded:
+    key: object
+    closer: Callable[[], Closer | None]
+    is_abandoned: bool = False
+    """The program holds no reference to it any more, so it will never close it."""
+    is_newest: bool = True
+    task: FrameType | None = None
+    ending: tuple[Status, BaseException | None] | None = None
+    """How the last task or cell that used it ended."""
+    step: int | None = None
+    """As of the last cell's end."""
+
+
+_open: list[_Guarded] = []
 _was_terminated = False
+_closing = threading.RLock()
+_wake: queue.SimpleQueue[None] | None = None
 
 
 class Terminated(SystemExit):
@@ -32,10 +57,19 @@ def status_of(error: BaseException | None) -> Status:
     return "failed"
 
 
-def guard(close: Closer) -> None:
-    """Call `close` at exit. SIGTERM is taken over only if it would otherwise kill the process outright."""
+def guard(close: Closer, *, weakly: bool = False) -> None:
+    """Call `close` at exit. SIGTERM is taken over only if it would otherwise kill the process outright.
+
+    With `weakly`, `close` is a method of an object whose `__del__` calls `abandon`.
+    """
     global _was_terminated
-    _open.append(close)
+    for earlier in list(_open):
+        earlier.is_newest = False
+    closer = weakref.WeakMethod(close) if weakly else lambda: close
+    _open.append(entry := _Guarded(_key(close), closer, task=running_task(sys._getframe())))
+    if entry.task or len(_open) > 1:
+        _start_closer()
+    _follow_cells()
     atexit.unregister(_close_all)  # registered last, it runs before the exit handlers of torch and the SDKs
     atexit.register(_close_all)
     if (children := sys.modules.get("multiprocessing")) and children.parent_process() is not None:
@@ -48,10 +82,85 @@ def guard(close: Closer) -> None:
 
 
 def release(close: Closer) -> None:
-    if close in _open:
-        _open.remove(close)
+    if entry := _find(close):
+        with contextlib.suppress(ValueError):
+            _open.remove(entry)
     if not _open:
         _restore_sigterm()
+
+
+def any_open() -> bool:
+    return bool(_open)
+
+
+def abandon(close: Closer) -> None:
+    """For `__del__`, which may run anywhere and so must not wait. The object is kept until it is closed."""
+    if entry := _find(close):
+        entry.closer, entry.is_abandoned = lambda: close, True
+        if _wake is not None:
+            _wake.put(None)
+
+
+def close_abandoned(*, even_newest: bool = True) -> None:
+    """Close the runs that the program has let go of, so that their couriers do not pile up.
+
+    The newest one can wait for the end of its task or the process, which may yet fail.
+    """
+    with _closing:
+        _settle_tasks()
+        for entry in list(_open):
+            is_due = even_newest or not entry.is_newest or entry.ending is not None
+            if entry.is_abandoned and is_due and (close := entry.closer()):
+                close(*(entry.ending or ("finished", None)))
+
+
+def _key(close: Closer) -> object:
+    return id(getattr(close, "__self__", close)), getattr(close, "__func__", None)
+
+
+def _find(close: Closer) -> _Guarded | None:
+    key = _key(close)
+    return next((entry for entry in list(_open) if entry.key == key), None)
+
+
+def _settle_tasks() -> None:
+    for entry in list(_open):
+        if (task := entry.task) and not _was_terminated and (status := outcome_of(task)):
+            entry.task, entry.ending = None, (status, None)
+
+
+def _start_closer() -> None:
+    global _wake
+
+    def close_as_they_come(wake: queue.SimpleQueue[None]) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                wake.get(timeout=_POLL_SECONDS if any(entry.task for entry in list(_open)) else None)
+            if any(entry.task or entry.is_abandoned for entry in list(_open)):
+                close_abandoned(even_newest=False)
+
+    if _wake is None:
+        _wake = queue.SimpleQueue()
+        threading.Thread(
+            target=close_as_they_come, args=(_wake,), name="hookline-closer", daemon=True
+        ).start()
+    _wake.put(None)
+
+
+def _follow_cells() -> None:
+    ipython = sys.modules.get("IPython")
+    shell = ipython and getattr(ipython, "get_ipython", lambda: None)()
+    if shell and _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _after_cell(result: Any) -> None:
+    """A run ends as the last cell that trained it did. An error in some other cell says nothing about it."""
+    error = getattr(result, "error_in_exec", None)
+    for entry in list(_open):
+        step = getattr(getattr(entry.closer(), "__self__", None), "step", 0)
+        if step != entry.step:
+            entry.step, entry.ending = step, (status_of(error), error)
 
 
 def _restore_sigterm() -> None:
@@ -65,6 +174,10 @@ def _is_main_thread() -> bool:
 
 def _terminate(number: int, frame: FrameType | None) -> None:
     global _was_terminated
+    _settle_tasks()  # a pool ends its idle workers with SIGTERM, which interrupts nothing
+    if running_task(frame):
+        for entry in list(_open):
+            entry.ending = entry.ending if entry.is_abandoned else None
     _was_terminated = True
     raise Terminated
 
@@ -73,12 +186,30 @@ def _close_all() -> None:
     # At a prompt or in a notebook, the last exception was some earlier cell's and ended nothing.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = Terminated() if _was_terminated else sys.exception() or uncaught
-    for close in list(_open):
-        close(status_of(error), error)
+    with _closing:
+        if error is None:
+            _settle_tasks()
+        for entry in list(_open):
+            if close := entry.closer():
+                close(*(entry.ending or (status_of(error), error)))
+    for stream in (sys.stdout, sys.stderr):
+        _discard_if_unread(stream)
+
+
+def _discard_if_unread(stream: Any) -> None:
+    """After `train.py | head`, our lines stay in the buffer, and Python would exit with 120 for them."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _forget_in_child() -> None:
+    global _closing, _wake
     _open.clear()
+    _closing, _wake = threading.RLock(), None
     _restore_sigterm()
 
 

@@ -109,7 +109,7 @@ class ScheduleReader:
             self._drops.note(
                 self._tag,
                 f"{self._tag!r} was not logged: the optimizer does not state the rate that it uses. "
-                f"If you know it, log it as {self._tag!r}.",
+                "If you know it, log it yourself.",
             )
         else:
             self._lr.read(groups, rates, into)

@@ -4,55 +4,159 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from loggers._util import notices
-from loggers._util.jsonable import clean, to_name
+from loggers._util.jsonable import to_name
+from loggers._util.limits import MAX_DEPTH, MAX_NAME, MAX_TEXT, MAX_VALUES
+from loggers._util.notices import describe, show
 from loggers._util.secrets import redact_text
 from loggers.events import Scalars, Text
-from loggers.run.values import to_number
+from loggers.run.drops import Drops
+from loggers.run.values import to_number, to_numbers
 
 _SCHEDULE_TAG = re.compile(r"(learning_rate|momentum)(/.+)?")
 _MODE_PREFIX = re.compile(r"(train|val|test)/(.+)", re.DOTALL)
 _MAX_STEP = 2**53
-_FLOATS = {float}
+_MAX_SAMPLES = 1e100
+_MAX_CACHED_NAMES = 2 * MAX_VALUES
+
+Names = tuple[str, ...]
+
+
+class _Part(NamedTuple):
+    """Those of a row's values that go to one table."""
+
+    mode: str | None
+    """None for the mode of the call."""
+    is_schedule: bool
+    names: Names
+    positions: list[int] | None
+    """None for all of them."""
+
+
+class _Layout(NamedTuple):
+    """Where the values under one sequence of names go. A loop brings the same names at every step."""
+
+    parts: list[_Part]
+    is_plain: bool
+    """All go into the call's own row, under their own names."""
 
 
 class RowMaker:
-    def __init__(self) -> None:
-        self.once = notices.Once()
-        self._ordinary: set[str] = set()
+    def __init__(self, drops: Drops | None = None) -> None:
+        self.drops = drops or Drops()
+        self.once = self.drops.once
+        self.has_own_schedule = False
+        """An optimizer is watched, so a caller's `learning_rate` or `momentum` is a value like any other."""
+        self._layouts: dict[Names, _Layout] = {}
+        self._cached_names = 0
 
     def is_ordinary(self, values: Mapping[str, Any]) -> bool:
         """Whether `values` are floats under names that need no sorting: the usual case, and the quick one."""
-        return {*map(type, values.values())} == _FLOATS and self._ordinary.issuperset(values)
+        layout = self._layouts.get(tuple(values))
+        is_plain = layout is not None and layout.is_plain
+        return is_plain and operator.countOf(map(type, values.values()), float) == len(values)
 
     def split(self, values: Mapping[Any, Any], row: Scalars, *, by_name: bool) -> list[Scalars | Text]:
         """Fill `row` with the numbers. With `by_name`, `val/acc` and `learning_rate` go where they say."""
-        rows, texts = {row.mode: row}, []
-        for name, value in _leaves(values):
-            mode = row.mode
-            if by_name and (match := _MODE_PREFIX.fullmatch(name)):
-                mode, name = match[1], match[2]
-            if isinstance(value, str):
-                text = redact_text(clean(str.__str__(value)))
-                texts.append(Text(name=name, mode=mode, step=row.step, epoch=row.epoch, text=text))
-                continue
-            try:
-                number = value if type(value) is float else to_number(value)
-            except (ValueError, RuntimeError) as error:
-                self.once.warn(name, f"{name!r} at step {row.step} was not logged: {error}")
-                continue
+        if len(values) > MAX_VALUES:
+            self._refuse_row(values, row)
+            return [row]
+        texts: list[Text] = []
+        names, numbers = tuple(values), to_numbers(values.values()) if type(values) is dict else None
+        if numbers is None or (layout := self._layouts.get(names)) is None:
+            names, numbers = self._read_each(values, row, texts, by_name)
+            layout = self._layout(names)
+        rows = {row.mode: row}
+        for part in layout.parts if by_name else [_Part(None, False, names, None)]:
+            mode = part.mode or row.mode
             if mode not in rows:
                 rows[mode] = Scalars(mode=mode, step=row.step, epoch=row.epoch, samples=row.samples)
-            if by_name and _SCHEDULE_TAG.fullmatch(name):
-                rows[mode].schedule.setdefault(name, number)
-                continue
-            rows[mode].values[name] = number
-            if len(self._ordinary) < notices.Once.MAX_KEYS and not _MODE_PREFIX.fullmatch(name):
-                self._ordinary.add(name)
+            if part.positions is not None and not isinstance(numbers, list):
+                numbers = list(numbers)
+            self._place(part, numbers, rows[mode])
         return [*rows.values(), *texts]
+
+    def _place(self, part: _Part, numbers: Any, row: Scalars) -> None:
+        is_schedule = part.is_schedule and not self.has_own_schedule
+        table = row.schedule if is_schedule else row.values
+        before = list(table)
+        chosen = numbers if part.positions is None else map(numbers.__getitem__, part.positions)
+        table.update(zip(part.names, chosen, strict=True))
+        if len(table) < len(before) + len(part.names):
+            for name, count in Counter([*before, *part.names]).items():
+                if count > 1:
+                    self._note_clash(name if is_schedule else f"{row.mode}/{name}", count - 1)
+
+    def _note_clash(self, tag: str, count: int) -> None:
+        message = f"two names in one row both mean {tag!r}, so one value was overwritten. Rename one of them."
+        self.drops.note(tag, message, kind="overwritten", count=count)
+
+    def _layout(self, names: Names) -> _Layout:
+        if (layout := self._layouts.get(names)) is None:
+            if self._cached_names > _MAX_CACHED_NAMES:
+                self._layouts, self._cached_names = {}, 0
+            self._cached_names += len(names) + 10
+            self._layouts[names] = layout = _lay_out(names)
+        return layout
+
+    def _read_each(
+        self, values: Mapping[Any, Any], row: Scalars, texts: list[Text], by_name: bool
+    ) -> tuple[Names, Collection[Any]]:
+        """The slow way, for new names and for rows with texts, nested dicts or something wrong in them."""
+        names, numbers = [], []
+        for name, value in self._leaves(values, row):
+            try:
+                if type(value) is float or not isinstance(value, str):
+                    numbers.append(value if type(value) is float else to_number(value))
+                    names.append(name)
+                else:
+                    mode, bare = _mode_and_name(name) if by_name else (None, name)
+                    key = {"name": bare, "mode": mode or row.mode, "step": row.step, "epoch": row.epoch}
+                    texts.append(self.text(value, **key))
+            except Exception as error:
+                self._drop(name, row, error)
+        return tuple(names), numbers
+
+    def _leaves(self, values: Mapping[Any, Any], row: Scalars) -> list[tuple[str, Any]]:
+        leaves: list[tuple[str, Any]] = []
+        budget = iter(range(MAX_VALUES))
+        for key in values:
+            name = f"<{type(key).__name__}>"
+            try:
+                name = key if type(key) is str and key.isascii() and len(key) <= MAX_NAME else check_name(key)
+                if type(value := values[key]) is float or not isinstance(value, Mapping):
+                    leaves.append((name, value))
+                else:
+                    leaves += list(_nested_leaves(value, name, (values,), budget))
+            except Exception as error:
+                self._drop(name, row, error)
+        return leaves
+
+    def _drop(self, name: str, row: Scalars, error: Exception) -> None:
+        mode, bare = _mode_and_name(name)
+        cause = describe(error).removeprefix("ValueError: ")
+        self.drops.note(f"{mode or row.mode}/{bare}", f"{name!r} at step {row.step} was not logged: {cause}")
+
+    def _refuse_row(self, values: Collection[Any], row: Scalars) -> None:
+        self.drops.note(
+            f"{row.mode}/(a whole row)",
+            f"a row of {len(values):,} values at step {row.step} was not logged: the limit is {MAX_VALUES:,}. "
+            "Log a histogram of them, or fewer.",
+            count=len(values),
+        )
+
+    def text(self, text: str, **key: Any) -> Text:
+        """Without secrets. Raises `ValueError` for a text past the limit."""
+        if len(text) > MAX_TEXT:
+            raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_TEXT:,}. Use log_file.")
+        event = Text(**key, text=redact_text(given := to_name(text)))
+        if event.text != given:
+            message = f"a secret in the text {event.tag!r} was masked. If it is none, log_file keeps a text as it is."
+            self.drops.note(event.tag, message, kind="masked")
+        return event
 
     def whole_number(self, value: Any, what: str, names: object, fallback: int | None) -> int | None:
         """`value` as an int. If it is not one, `fallback`, with a warning."""
@@ -60,30 +164,85 @@ class RowMaker:
             number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
             if abs(number) <= _MAX_STEP and not isinstance(value, bool):
                 return int(number)
-        except TypeError:
-            pass
-        self.once.warn(what, f"the {what} of {names} must be an integer, not {value!r}; {fallback} is used")
+            problem = None
+        except Exception as error:
+            problem = None if isinstance(error, TypeError) else f" ({describe(error, 100)})"
+        message = f"the {what} of {show(names)} must be an integer, not {show(value)}{problem or ''}"
+        self.drops.note(f"({what})", f"{message}; {fallback} is used")
         return fallback
 
     def weight(self, samples: Any) -> float:
         try:
             weight = float(samples)
-        except (TypeError, ValueError, RuntimeError):
+        except Exception:
             weight = 0.0
-        if 0 < weight < float("inf"):
+        if 0 < weight < _MAX_SAMPLES:
             return weight
-        self.once.warn("samples", f"the number of samples must be positive, not {samples!r}; 1 is used")
+        self.drops.note(
+            "(samples)", f"the number of samples must be positive, not {show(samples)}; 1 is used"
+        )
         return 1.0
 
 
-def _leaves(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        name = prefix + to_name(key)
-        if type(value) is not float and isinstance(value, Mapping) and prefix.count("/") < 16:
-            yield from _leaves(value, name + "/")
+def check_name(key: object) -> str:
+    if len(name := to_name(key)) > MAX_NAME:
+        raise ValueError(f"the name {name[:40]!r}... is longer than {MAX_NAME:,} characters")
+    return name
+
+
+def _nested_leaves(
+    section: Mapping[Any, Any], path: str, parents: tuple[object, ...], budget: Iterator[int]
+) -> Iterator[tuple[str, Any]]:
+    if any(section is parent for parent in parents):
+        raise ValueError("it holds itself")
+    if len(parents) >= MAX_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+    for key in section:
+        if next(budget, None) is None:
+            raise ValueError(f"the row has more than {MAX_VALUES:,} values")
+        name = check_name(f"{path}/{to_name(key)}")
+        try:
+            value = section[key]
+        except Exception as error:
+            value = _Unreadable(error)
+        if type(value) is not float and isinstance(value, Mapping):
+            yield from _nested_leaves(value, name, (*parents, section), budget)
         else:
             yield name, value
 
 
-def is_all_evaluation(values: Mapping[Any, Any]) -> bool:
-    return bool(values) and all(str(name).startswith(("val/", "test/")) for name in values)
+class _Unreadable:
+    """Stands for a value that raised when it was looked up, and raises the same when it is read as a number."""
+
+    shape = ()
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def item(self) -> float:
+        raise self._error
+
+
+def _mode_and_name(name: str) -> tuple[str | None, str]:
+    match = _MODE_PREFIX.fullmatch(name)
+    return (match[1], match[2]) if match else (None, name)
+
+
+def _lay_out(names: Sequence[str]) -> _Layout:
+    tables: dict[tuple[str | None, bool], list[tuple[int, str]]] = {}
+    for position, name in enumerate(names):
+        mode, bare = _mode_and_name(name)
+        tables.setdefault((mode, bool(_SCHEDULE_TAG.fullmatch(bare))), []).append((position, bare))
+    parts = [
+        _Part(
+            *table, tuple(name for _, name in members), [at for at, _ in members] if len(tables) > 1 else None
+        )
+        for table, members in tables.items()
+    ]
+    return _Layout(parts, is_plain=tables.keys() <= {(None, False)})
+
+
+def is_all_evaluation(values: Collection[Any]) -> bool:
+    return bool(values) and all(
+        isinstance(name, str) and name.startswith(("val/", "test/")) for name in values
+    )
