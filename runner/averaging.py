@@ -27,6 +27,11 @@ def blend(averages: Sequence[Tensor], sources: Sequence[Tensor], weight: float) 
     """Move each average towards its source by `weight`, with one call for all of them."""
     if not averages:
         return
+    if len(set(map(type, averages)) - {nn.Parameter}) > 1:  # One call cannot mix DTensors and others.
+        for kind in set(map(type, averages)):
+            chosen = [n for n, average in enumerate(averages) if type(average) is kind]
+            blend([averages[n] for n in chosen], [sources[n] for n in chosen], weight)
+        return
     with torch.no_grad():
         if weight >= 1:
             torch._foreach_copy_(list(averages), list(sources))

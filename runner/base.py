@@ -34,6 +34,7 @@ from runner.recording.recorder import Recorder
 from runner.registration import HookRegistration
 from runner.schedules.preview import plan_run
 from runner.schedules.timeline import Timeline
+from runner.sharding import check_sharding
 from runner.stopping import leave_together, watching
 from runner.utils import get_host_info, get_logger, get_time_str
 from runner.workflow import Workflow
@@ -320,6 +321,7 @@ class BaseRunner(HookRegistration, ABC):
             not has_val_phase or self.batch_processor or hasattr(unwrap(self.model), "val_step"),
             f"The workflow has a val phase, so {self.model_name} needs a val_step method.",
         )
+        check_sharding(self)
         self.step_contexts, self.eval_contexts = [], []
         self.dispatcher.refresh()
         self.saver.note_configured_lrs()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from loggers._util.ranks import group_info
 from runner.arguments import check, one_of
 from runner.models import device_of
+from runner.sharding import is_dtensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -102,12 +103,12 @@ def _buckets(tensors: Iterable[torch.Tensor], limit_bytes: float) -> Iterator[li
 
 @torch.no_grad()
 def allreduce_params(params: Iterable[torch.Tensor], coalesce: bool = True, bucket_size_mb: int = -1) -> None:
-    """Replace each tensor by its mean over the ranks."""
+    """Replace each tensor by its mean over the ranks. DTensors keep themselves in step, and are left out."""
     world_size = get_dist_info()[1]
     if world_size == 1:
         return
     limit = bucket_size_mb * 2**20 if bucket_size_mb > 0 else float("inf")
-    for bucket in _buckets(params, limit if coalesce else 0):
+    for bucket in _buckets((one for one in params if not is_dtensor(one)), limit if coalesce else 0):
         # Summed in double precision, so that a tensor that is equal on all ranks comes back unchanged.
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         flat = flat.to(torch.promote_types(flat.dtype, torch.float64))

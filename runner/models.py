@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loggers._util.models import layers_of
 from loggers._util.models import unwrap as unwrap
+from runner.sharding import as_forward, is_fsdp
 
 
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
@@ -21,12 +23,14 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
 
 
 def call_step(model: nn.Module, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call `train_step` or `val_step`. DDP only synchronises what runs inside its `forward`."""
+    """Call `train_step` or `val_step`. DDP and FSDP2 act only on what runs inside a `forward`."""
+    if is_fsdp(module := unwrap(model)):
+        return as_forward(module, partial(getattr(module, name), batch, *args, **kwargs))
     if hasattr(type(model), name):
         return getattr(model, name)(batch, *args, **kwargs)
     ddp = find_ddp(model)
     if ddp is None:
-        return getattr(unwrap(model), name)(batch, *args, **kwargs)
+        return getattr(module, name)(batch, *args, **kwargs)
     attributes = vars(ddp.module)
     own_forward = attributes.get("forward")
 

@@ -7,7 +7,6 @@ import io
 import logging
 import pickle
 import re
-import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -19,14 +18,12 @@ from torch import nn
 from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
 from runner.arguments import argument_names, check
-from runner.checkpoint.files import CheckpointError, PathLike
+from runner.checkpoint.files import METADATA, SKELETON, CheckpointError, PathLike, is_archive_intact
+from runner.checkpoint.files import UnsafeCheckpointError as UnsafeCheckpointError
 from runner.models import unwrap
+from runner.sharding import laid_out_like
 
 DDP_PREFIX = ((r"^module\.", ""),)
-
-
-class UnsafeCheckpointError(CheckpointError, pickle.UnpicklingError):
-    """The file holds pickled objects, and loading them could run code."""
 
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
@@ -42,25 +39,36 @@ def read_file(
         if refused := re.search(
             r"Unsupported (?:global: GLOBAL|class) (\S+)|but got <class '(\S+)'>", str(error)
         ):
-            raise UnsafeCheckpointError(
-                f"{name} holds pickled objects ({refused[1] or refused[2]}), and loading those can run code. "
-                "If you trust the file, pass weights_only=False."
-            ) from error
+            raise UnsafeCheckpointError.about(name, refused[1] or refused[2]) from error
         # For a file that is no pickle at all, torch's message advises weights_only=False.
         detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition('.')[0]})"
         raise CheckpointError(f"Cannot read {name}: it is damaged or is not a checkpoint{detail}.") from error
 
 
+def _read_path(path: Path, name: str, map_location: Any, weights_only: bool, model: nn.Module | None) -> Any:
+    if not path.is_dir():
+        return read_file(path, name, map_location, weights_only)
+    if not (path / METADATA).exists():
+        raise MissingCheckpointError(
+            f"There is no checkpoint at {name}: it is a folder, and lacks the {METADATA} of a sharded checkpoint."
+        )
+    from runner.checkpoint.sharded_reading import read_sharded
+
+    has_skeleton = (path / SKELETON).exists()
+    skeleton = read_file(path / SKELETON, name, map_location, weights_only) if has_skeleton else None
+    return read_sharded(path, name, skeleton, weights_only, model)
+
+
 def is_intact(path: Path) -> bool:
     """Whether the archive's checksums hold. Files from before torch 1.6 have none, and pass."""
+    if path.is_dir():
+        from runner.checkpoint.sharded_reading import are_shards_intact
+
+        return is_intact(path / SKELETON) and are_shards_intact(path)
     try:
         with path.open("rb") as file:
-            if file.read(2) != b"PK":
-                return True
-        with zipfile.ZipFile(path) as archive:
-            # torch can be told to write no checksums, which leaves zeros.
-            return not any(entry.CRC for entry in archive.infolist()) or archive.testzip() is None
-    except (zipfile.BadZipFile, OSError, EOFError):
+            return file.read(2) != b"PK" or is_archive_intact(path)
+    except OSError:
         return False
 
 
@@ -92,12 +100,15 @@ class CheckpointLoader:
         logger: logging.Logger | None = None,
         *,
         weights_only: bool = True,
+        model: nn.Module | None = None,
     ) -> dict[str, Any]:
+        """Given a sharded `model`, each rank reads only its own part of a sharded checkpoint."""
         name = str(filename)
         loader = cls._schemes[max(filter(name.startswith, cls._schemes), key=len)]
         if logger is not None:
             logger.info("Loading %s", redact_text(name))
-        options = {"weights_only": weights_only} if "weights_only" in argument_names(loader) else {}
+        options = {"weights_only": weights_only, "sharded_like": model}
+        options = {key: options[key] for key in options.keys() & argument_names(loader)}
         checkpoint = loader(name, map_location, **options)
         if not isinstance(checkpoint, dict):
             raise CheckpointError(
@@ -106,19 +117,21 @@ class CheckpointLoader:
         return checkpoint
 
 
-def _load_local(filename: str, map_location: Any, weights_only: bool) -> Any:
+def _load_local(filename: str, map_location: Any, weights_only: bool, sharded_like: nn.Module | None) -> Any:
     if "://" in filename:
         raise ArgumentError(f"No loader knows {filename}. Add one with CheckpointLoader.register_scheme.")
     path = Path(filename).expanduser()
-    if not path.is_file():
+    if not path.exists():
         raise MissingCheckpointError(f"There is no checkpoint file at {path}.")
-    return read_file(path, filename, map_location, weights_only)
+    return _read_path(path, filename, map_location, weights_only, sharded_like)
 
 
-def _load_from_store(filename: str, map_location: Any, weights_only: bool) -> Any:
+def _load_from_store(
+    filename: str, map_location: Any, weights_only: bool, sharded_like: nn.Module | None
+) -> Any:
     from loggers.store import fetch_reference
 
-    return read_file(fetch_reference(filename), filename, map_location, weights_only)
+    return _read_path(fetch_reference(filename), filename, map_location, weights_only, sharded_like)
 
 
 def _load_from_http(filename: str, map_location: Any, weights_only: bool) -> Any:
@@ -198,6 +211,9 @@ def load_state_dict(
     fitting = rename_keys(state_dict, ())
     for name in misfits:
         del fitting[name]
+    for name, own in module.state_dict().items():
+        if isinstance(fitting.get(name), torch.Tensor) and isinstance(own, torch.Tensor):
+            fitting[name] = laid_out_like(fitting[name], own)
     result = module.load_state_dict(fitting, strict=False)
     missing = [
         name for name in result.missing_keys if name not in misfits and "num_batches_tracked" not in name
@@ -227,7 +243,7 @@ def load_checkpoint(
     weights_only: bool = True,
 ) -> dict[str, Any]:
     """Load a checkpoint's weights, or a bare state dict, into `model`. Returns all that the file holds."""
-    checkpoint = _load_checkpoint(filename, map_location, logger, weights_only=weights_only)
+    checkpoint = _load_checkpoint(filename, map_location, logger, weights_only=weights_only, model=model)
     weights = checkpoint.get("state_dict", checkpoint)
     own = unwrap(model).state_dict().keys()
     if revise_keys is DDP_PREFIX and own <= weights.keys():

@@ -20,12 +20,13 @@ from runner.averaging import buffer_name
 from runner.checkpoint.files import CheckpointError, PathLike
 from runner.checkpoint.loading import DDP_PREFIX, CheckpointLoader, load_state_dict, rename_keys
 from runner.checkpoint.saver import FORMAT_VERSION, base_lrs
-from runner.data import IterLoader, length_of
+from runner.data import IterLoader, generators_of, length_of
 from runner.models import unwrap
 from runner.param_groups import all_groups, get_lr, named_optimizers, set_lr
-from runner.randomness import restore_rng
+from runner.randomness import capture_rng, restore_rng
 from runner.schedules.preview import trace
 from runner.schedules.updater import ScheduleHook
+from runner.sharding import is_dtensor, laid_out_like
 
 if TYPE_CHECKING:
     from runner.base import BaseRunner
@@ -49,7 +50,9 @@ class Resumption:
         self._length = length and one_of("length", length, _SOURCES)
         self._resume_data, self._new_run = resume_data, new_run
         location = "cpu" if map_location == "default" else map_location
-        self._checkpoint = CheckpointLoader.load_checkpoint(source, location, weights_only=weights_only)
+        self._checkpoint = CheckpointLoader.load_checkpoint(
+            source, location, weights_only=weights_only, model=runner.model
+        )
         self.meta: dict[str, Any] = self._checkpoint.get("meta") or {}
         if "state_dict" not in self._checkpoint or "iter" not in self.meta:
             raise CheckpointError(
@@ -82,7 +85,7 @@ class Resumption:
                 runner.logger.warning("%s holds no optimizer, so its state starts afresh.", self.path.name)
         runner._epoch, runner._iter = self.meta.get("epoch", 0), self.meta["iter"]
         if not self.state and "mmcv_version" in self.meta:
-            self._mend_mmcv_counters()
+            self._fix_mmcv_counters()
         inherited = {key: value for key, value in self.meta.items() if key not in ("epoch", "iter", "time")}
         own = runner.meta if runner.meta is not None else {}
         own["hook_msgs"] = {**own.get("hook_msgs", {}), **inherited.get("hook_msgs", {})}
@@ -124,7 +127,7 @@ class Resumption:
             )
         for name, optimizer in optimizers.items():
             try:
-                optimizer.load_state_dict(states[name])
+                optimizer.load_state_dict(_laid_out_for(optimizer, states[name]))
             except ValueError as error:
                 raise CheckpointError(
                     f"The checkpoint's optimizer does not fit: {error}. {advice}"
@@ -158,7 +161,7 @@ class Resumption:
             return None if self.runner.by_epoch or "epoch_" in self.path.name else self.meta["iter"] + 1
         return int(found[1])
 
-    def _mend_mmcv_counters(self) -> None:
+    def _fix_mmcv_counters(self) -> None:
         """By iteration, mmcv stores the index of the last step where we store how many were made."""
         if (named := self._iteration_in_name()) is not None:
             self.runner._iter = named if named == self.meta["iter"] else self.meta["iter"] + 1
@@ -209,6 +212,9 @@ class Resumption:
             saved = {"epoch": saved["epoch"], "position": 0}
         elif not (exact and self._resume_data):
             saved = {"epoch": saved["epoch"], "position": saved["position"]}
+            if self._resume_data and saved["position"]:
+                # On other ranks, a DistributedSampler still deals the same global batches. Skip those that are done.
+                saved["rng_at_pass_start"] = capture_rng(generators_of(stream.loader))
         stream.load_state_dict(saved)
 
     def _place_by_counters(self) -> None:
@@ -309,3 +315,15 @@ class Resumption:
         else:
             runner.recorder.end_phase()
         setattr(runner, counter, getattr(runner, counter) + 1)
+
+
+def _laid_out_for(optimizer: Any, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The optimizer's saved state, with each tensor sharded as its weight is now."""
+    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for number, param in zip(numbers, params, strict=False):
+        state = saved.get("state", {}).get(number)
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, torch.Tensor) and (value.ndim or is_dtensor(value)):
+                state[key] = laid_out_like(value, param)
+    return saved

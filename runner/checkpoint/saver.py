@@ -12,17 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from loggers.run.host_group import host_group
+from runner.arguments import check
 from runner.checkpoint.files import PathLike, build_checkpoint, link_latest, weights_to_cpu, write_checkpoint
 from runner.checkpoint.host_copy import Staging, tensors_of
 from runner.checkpoint.weights_only import plain_checkpoint
 from runner.dist import gather_objects
 from runner.param_groups import all_groups, get_lr
 from runner.randomness import capture_rng
+from runner.sharding import is_sharded
 
 if TYPE_CHECKING:
     from runner.base import BaseRunner
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A sharded folder. One file is still written as version 1, which it has not outgrown."""
 
 
 @dataclass
@@ -75,19 +79,22 @@ class Saver:
         """Collective: save the state of every rank, through the runner's own `save_checkpoint`."""
         runner = self.runner
         self.wait()
-        request.shared = {
-            "ranks": gather_objects(self._rank_state()),
-            "recorder": self._recorder_state(),
-        }
+        request.shared = self._shared_state()
         if request.last:
             self._last_requested = runner.iters_done
-        if runner.rank != 0:
+        sharded = is_sharded(runner.model)
+        if runner.rank != 0 and not sharded:
             return
         self._request = request
         try:
             template = request.path.name.replace("{", "{{").replace("}", "}}")
             runner.save_checkpoint(str(request.path.parent), filename_tmpl=template, **options)
             if self._request is not None and request.path.exists():  # A subclass wrote the file by itself.
+                check(
+                    not sharded or request.path.is_dir(),
+                    f"{type(runner).__name__}.save_checkpoint wrote one file, which holds only one rank's shards. "
+                    "Call super().save_checkpoint(...) from it, on all ranks.",
+                )
                 self._record(request, *self._position())
                 self._announce(request)
         finally:
@@ -105,30 +112,32 @@ class Saver:
     def save(
         self, out_dir: PathLike, name: str, save_optimizer: bool, meta: Mapping[str, Any] | None, link: bool
     ) -> None:
-        """Write a checkpoint on rank 0. Called directly it is no collective, as mmcv's callers expect."""
-        runner = self.runner
-        if runner.rank != 0:
+        """Write a checkpoint on rank 0. Called directly it is no collective, as mmcv's callers expect.
+
+        A sharded model is the exception: every rank must call this, and writes its part of a folder.
+        """
+        runner, sharded = self.runner, is_sharded(self.runner.model)
+        if runner.rank != 0 and not sharded:
             return
         request, self._request = self._request or SaveRequest(Path()), None
         request.path = Path(out_dir, name).absolute()
         self.wait()
-        if not request.shared:
+        if not request.shared and sharded:
+            from runner.checkpoint.sharded import meet
+
+            meet()
+            request.shared = self._shared_state()
+        elif not request.shared:
             request.shared = {"ranks": [self._rank_state()]}
             if runner.world_size == 1 and runner.is_running:
                 request.shared["recorder"] = self._recorder_state()
         checkpoint = self._build(request, save_optimizer, meta)
-        if request.background:
-            if self._warming is not None:
-                self._warming.join()
-            checkpoint = self._staging.snapshot(checkpoint)
-        else:
-            checkpoint = plain_checkpoint(checkpoint)
-            checkpoint["state_dict"] = weights_to_cpu(checkpoint["state_dict"])
+        complete = (self._start_folder if sharded else self._start_file)(checkpoint, request)
         step, epoch = self._position()
 
         def write() -> None:
-            write_checkpoint(checkpoint, request.path)
-            if link:
+            complete()
+            if link and runner.rank == 0:
                 link_latest(request.path, request.path.parent)
             self._record(request, step, epoch)
 
@@ -140,13 +149,30 @@ class Saver:
             write()
             self._announce(request)
 
+    def _start_file(self, checkpoint: dict[str, Any], request: SaveRequest) -> Callable[[], None]:
+        if request.background:
+            if self._warming is not None:
+                self._warming.join()
+            checkpoint = self._staging.snapshot(checkpoint)
+        else:
+            checkpoint = plain_checkpoint(checkpoint)
+            checkpoint["state_dict"] = weights_to_cpu(checkpoint["state_dict"])
+        return lambda: write_checkpoint(checkpoint, request.path)
+
+    def _start_folder(self, checkpoint: dict[str, Any], request: SaveRequest) -> Callable[[], None]:
+        from runner.checkpoint.sharded import start_writing
+
+        # A thread must not use the process group that training is using.
+        request.background = request.background and host_group("checkpoint") is not None
+        return start_writing(checkpoint, request.path, request.background)
+
     def warm_up(self, save_optimizer: bool) -> None:
         """Map the memory of background saves now, in a thread, so that the first is as quick as the rest."""
         if self._warming is None and self._writing is None and self.runner.rank == 0:
-            shapes = build_checkpoint(
-                self.runner.model, self.runner.optimizer if save_optimizer else None, None
-            )
-            self._warming = threading.Thread(target=self._staging.reserve, args=(tensors_of(shapes),))
+            model, optimizer = self.runner.model, self.runner.optimizer if save_optimizer else None
+            # torch copies a sharded model's tensors into memory of its own.
+            tensors = [] if is_sharded(model) else tensors_of(build_checkpoint(model, optimizer, None))
+            self._warming = threading.Thread(target=self._staging.reserve, args=(tensors,))
             self._warming.start()
 
     def poll(self) -> None:
@@ -174,6 +200,8 @@ class Saver:
         return runner.iters_done, max(runner.epochs_done + (not runner.between_epochs), 1)
 
     def _record(self, request: SaveRequest, step: int, epoch: int) -> None:
+        if self.runner.rank != 0:
+            return
         if self.runner.is_running:
             self.runner.recorder.record_checkpoint(
                 request.path, step=step, epoch=epoch, last=request.last, best=request.best
@@ -183,7 +211,12 @@ class Saver:
     def _announce(self, request: SaveRequest) -> None:
         if request.last:
             hook_msgs(self.runner)["last_ckpt"] = str(request.path)
-        self.runner.call_hook("after_save_checkpoint", str(request.path))
+        if self.runner.rank == 0:
+            self.runner.call_hook("after_save_checkpoint", str(request.path))
+
+    def _shared_state(self) -> dict[str, Any]:
+        """Collective."""
+        return {"ranks": gather_objects(self._rank_state()), "recorder": self._recorder_state()}
 
     def _recorder_state(self) -> dict[str, Any]:
         with self.runner.log_buffer.keeping_results():
@@ -206,7 +239,7 @@ class Saver:
         checkpoint = build_checkpoint(runner.model, runner.optimizer if save_optimizer else None, meta)
         owed = runner.dispatcher.owed()
         checkpoint["resume"] = {
-            "version": FORMAT_VERSION,
+            "version": FORMAT_VERSION if is_sharded(runner.model) else 1,
             "saved_at": time.time(),
             "by_epoch": runner.by_epoch,
             "length": runner.max_epochs if runner.by_epoch else runner.max_iters,

@@ -7,7 +7,7 @@ import pickletools
 import zipfile
 from pathlib import Path
 
-from runner.checkpoint.files import LATEST, CheckpointError, PathLike
+from runner.checkpoint.files import LATEST, SKELETON, CheckpointError, PathLike
 from runner.checkpoint.loading import UnsafeCheckpointError, is_intact, read_file
 
 _SUFFIXES = (".pth", ".pt", ".ckpt")
@@ -28,6 +28,7 @@ def _may_be_a_checkpoint(path: Path) -> bool:
 
 def _saved_at(path: Path) -> float | None:
     """When the file was saved, which a copy does not change, or None if no run can continue from it."""
+    path = path / SKELETON if path.is_dir() else path
     try:
         checkpoint = read_file(path, str(path), "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except UnsafeCheckpointError:
@@ -46,7 +47,7 @@ def find_latest_checkpoint(*folders: PathLike, logger: logging.Logger | None = N
         path.resolve()
         for folder in folders
         for path in Path(folder).expanduser().glob("*")
-        if path.is_file() and (path.suffix in _SUFFIXES or path.name == LATEST)
+        if path.suffix in _SUFFIXES and (path.is_file() or (path / SKELETON).is_file())
     }
     dated = []
     for path in paths:

@@ -15,8 +15,10 @@ from loggers.hooks.hook import Hook
 from runner.arguments import argument_names, check, number, reject_unknown, whole_number
 from runner.averaging import AVERAGED_MODELS, BaseAveragedModel, blend, buffer_name, is_averageable
 from runner.checkpoint.files import PathLike, weights_to_cpu, write_checkpoint
+from runner.dist import get_dist_info
 from runner.models import find_ddp, unwrap
 from runner.registry import HOOKS
+from runner.sharding import is_sharded, laid_out_like, reshard
 
 
 @HOOKS.register_module()
@@ -132,7 +134,7 @@ class EMAHook(Hook):
         with torch.no_grad():
             for name, average in zip(self._names, self._averages, strict=True):
                 if name in saved:
-                    average.copy_(saved[name])
+                    average.copy_(laid_out_like(saved[name], average))
         if saved and not runner.resumed.has_state_for(self):
             self._begun = True
             if self._rule is not None:
@@ -159,6 +161,7 @@ class EMAHook(Hook):
     def _use_averages(self, wanted: bool) -> None:
         """Until averaging has begun, the weights are their own average."""
         if self._swapped != wanted and self._begun:
+            reshard(self._module)
             for live, average in zip(self._live(), self._averages, strict=True):
                 held = live.clone()
                 live.copy_(average)
@@ -202,7 +205,7 @@ class EMAHook(Hook):
         checkpoint["averaged"] = self.param_ema_buffer
 
     def averaged_state_dict(self) -> dict[str, Any]:
-        """A copy of the averaged weights alone, which a fresh model loads strictly."""
+        """A copy of the averaged weights alone, which a fresh model loads strictly. Collective if sharded."""
         weights = self._module.state_dict()
         self._put_averages_first(weights)
         for spare in set(self.param_ema_buffer.values()):
@@ -210,7 +213,9 @@ class EMAHook(Hook):
         return copy.deepcopy(weights_to_cpu(weights))
 
     def export(self, filename: PathLike) -> None:
-        write_checkpoint(self.averaged_state_dict(), Path(filename))
+        weights = self.averaged_state_dict()
+        if get_dist_info()[0] == 0 or not is_sharded(self._module):
+            write_checkpoint(weights, Path(filename))
 
     def state_dict(self) -> dict[str, Any]:
         return {"begun": self._begun, "steps": 0 if self._rule is None else self._rule.steps}

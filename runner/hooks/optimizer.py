@@ -17,6 +17,7 @@ from runner.arguments import argument_names, check, mapping, number, one_of, rej
 from runner.models import device_of, unwrap
 from runner.param_groups import all_groups, named_optimizers
 from runner.registry import HOOKS
+from runner.sharding import all_finite, is_dtensor, laid_out_like, whole
 
 
 @HOOKS.register_module()
@@ -100,7 +101,7 @@ class OptimizerHook(Hook):
 
     def _clip(self, runner: Any) -> None:
         if self.grad_clip is not None and (norm := self.clip_grads(runner.model.parameters())) is not None:
-            runner.log_buffer.update({"grad_norm": norm}, runner.outputs.get("num_samples", 1))
+            runner.log_buffer.update({"grad_norm": whole(norm)}, runner.outputs.get("num_samples", 1))
 
 
 def _parameters(optimizer: Any) -> list[Tensor]:
@@ -109,6 +110,8 @@ def _parameters(optimizer: Any) -> list[Tensor]:
 
 def _grads_are_finite(optimizer: Any) -> bool:
     grads = [param.grad for param in _parameters(optimizer) if param.grad is not None]
+    if any(map(is_dtensor, grads)):
+        return all_finite(grads)
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
     return bool(nn.utils.get_total_norm(dense, float("inf")).isfinite())
 
@@ -149,7 +152,7 @@ class GradientCumulativeOptimizerHook(OptimizerHook):
         super().load_state_dict(state)
         for index, param in enumerate(_parameters(self._runner.optimizer)):
             grad = state["grads"].get(index)
-            param.grad = None if grad is None else grad.to(param.device)
+            param.grad = None if grad is None else laid_out_like(grad, param).to(param.device)
 
 
 @HOOKS.register_module()

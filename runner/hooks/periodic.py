@@ -8,7 +8,7 @@ from typing import Any
 from loggers.errors import ArgumentError
 from loggers.hooks.hook import Hook
 from runner.arguments import Unit
-from runner.checkpoint.files import PathLike, make_folder, prepare_folder
+from runner.checkpoint.files import PathLike, discard, make_folder, prepare_folder
 
 
 class PeriodicHook(Hook):
@@ -69,6 +69,6 @@ class SavingHook(PeriodicHook):
 
 def remove_checkpoint(runner: Any, path: Path) -> None:
     try:
-        path.unlink(missing_ok=True)
+        discard(path)
     except OSError as error:
-        runner.logger.warning("Could not remove the old checkpoint %s: %s", path, error.strerror)
+        runner.logger.warning("Could not remove the old checkpoint %s: %s", path, error.strerror or error)

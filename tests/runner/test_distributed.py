@@ -1,9 +1,3 @@
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -11,19 +5,14 @@ from loggers import read_run
 from loggers.errors import ArgumentError
 from runner import find_latest_checkpoint, init_dist
 from tests.runner.two_ranks import same_batches
+from tests.support.torchrun import torchrun
 from tests.support.training import same_weights
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "-m", "tests.runner.two_ranks"]
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": loopback}
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+    result = torchrun("tests.runner.two_ranks", 2, folder)
     assert (folder / "rank1.pt").exists(), result.stderr
     return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(2)], result
 

@@ -456,7 +456,7 @@ def test_the_first_format_still_resumes(caplog):
 
 def test_a_newer_format_is_refused():
     checkpoint = torch.load(SAMPLE)
-    checkpoint["resume"]["version"] += 1
+    checkpoint["resume"]["version"] = 3
     torch.save(checkpoint, "newer.pth")
     with pytest.raises(FormatError, match="newer hookline"):
         simple(max_epochs=2).resume("newer.pth")
