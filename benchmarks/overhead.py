@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.common import NAMES, console_logger, five_hooks, rows, scratch, verify
 from loggers.courier.sync import sync_run
-from loggers.journal.reader import newest_run
+from loggers.journal.attempts import newest_run
 from runner import Hook, IterBasedRunner
 from tests.support.loopback import free_port
 from tests.support.mlflow_server import FaultyProxy, MlflowServer

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Status = Literal["running", "finished", "failed", "interrupted", "killed"]
 DropKind = Literal["dropped", "overwritten", "masked"]
@@ -30,6 +30,19 @@ class Destination(msgspec.Struct, frozen=True):
     signature: str = ""
 
 
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The point in a run's history that an attempt starts from. For a fork, `run` is its parent."""
+
+    run: str
+    step: int
+    attempt: int = 0
+    uid: str = ""
+    places: list[str] = []
+    """Folders and stores that may hold that attempt."""
+    signature: str = ""
+    """Of `places`. Without this user's, only the local ones are followed."""
+
+
 class Start(BaseEvent, kw_only=True):
     """The first line of each attempt."""
 
@@ -40,14 +53,42 @@ class Start(BaseEvent, kw_only=True):
     host: str = ""
     tags: dict[str, str] = {}
     destinations: list[Destination] = []
+    uid: str = ""
+    """Tells this attempt from all others. Its number does not: two machines can resume from one checkpoint."""
+    folder: str = ""
+    """Where it was written, so that relative paths can be worked out after a move."""
+    origin: Origin | None = None
 
 
 class Resume(BaseEvent, kw_only=True):
-    """Training goes on after `step`. What earlier attempts recorded beyond it is superseded."""
+    """Training goes on after `step`. What earlier attempts recorded beyond it is superseded.
+
+    It comes just before the attempt's first training row. An attempt without one only adds values.
+    """
 
     step: int
     parent: int | None = None
     """The attempt that wrote the checkpoint; the previous one if unknown."""
+    branches: bool = False
+    """The trainer saw that the run had finished, or was still training, so this is a fork of it."""
+
+
+class Edit(BaseEvent, kw_only=True):
+    """What `hookline edit` changed. None leaves a thing as it is, and removes a tag."""
+
+    name: str | None = None
+    tags: dict[str, str | None] = {}
+    note: str | None = None
+    status: Status | None = None
+    """For an attempt that never ended."""
+
+
+class Provenance(BaseEvent, kw_only=True):
+    """What made this attempt: its command, commit, versions and job."""
+
+    values: dict[str, str]
+    diff: str = ""
+    """The uncommitted changes. Only the store is given them."""
 
 
 class Config(BaseEvent, kw_only=True):
@@ -193,11 +234,17 @@ class End(BaseEvent, kw_only=True):
 
     status: Status
     error: str = ""
+    furthest: int | None = None
+    """The highest training step."""
+    in_order: bool = False
+    """No row came after one of a later step, so the reader of a fork's trunk may stop early."""
 
 
 Event = (
     Start
     | Resume
+    | Edit
+    | Provenance
     | Config
     | Plan
     | Scalars

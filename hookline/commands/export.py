@@ -8,7 +8,7 @@ import typer
 
 
 def export(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Runs, or folders that hold runs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Runs, work dirs or stores.")],
     out: Annotated[
         str,
         typer.Option(
@@ -31,6 +31,10 @@ def export(
             "--tag", metavar="TAG", help="Only this tag, or a pattern such as 'val/*'. May be repeated."
         ),
     ] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="As the run stood after attempt N, with what a resume superseded."),
+    ] = None,
 ) -> None:
     """Write runs' numbers as CSV or JSON Lines. There is one row for each run, tag and step."""
     from loggers.errors import ArgumentError
@@ -46,7 +50,7 @@ def export(
         raise ArgumentError(
             f"cannot export as {chosen!r}: use a .csv or .jsonl file, or --format csv or jsonl"
         )
-    chunks = FORMATS[chosen](select(read_runs(runs), tag or ()))
+    chunks = FORMATS[chosen](select(read_runs(runs, attempt=attempt), tag or ()))
     if out == "-":
         sys.stdout.buffer.writelines(chunks)
         sys.stdout.buffer.flush()

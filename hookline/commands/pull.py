@@ -36,6 +36,10 @@ def pull(
     trust: Annotated[
         bool, typer.Option("--trust", help="Contact the hosts that someone else's run folder names.")
     ] = False,
+    attempt: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="As the run stood after attempt N, for what a resume superseded."),
+    ] = None,
 ) -> None:
     """Fetch a run's checkpoint and check it against its SHA-256."""
     from loggers.errors import ArgumentError
@@ -44,5 +48,5 @@ def pull(
     if tag is not None and step is not None:
         raise ArgumentError("give --tag or --step, not both")
     which = tag if step is None else step
-    pulled = pull_checkpoint(run, out, which=which, source=source, store=store, trust=trust)
+    pulled = pull_checkpoint(run, out, which=which, source=source, store=store, trust=trust, attempt=attempt)
     typer.echo(f"Wrote {pulled.path} (step {pulled.step}, from {pulled.source}, SHA-256 {pulled.sha256})")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import datetime
 import json
-from pathlib import Path
+import time
+from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,76 +14,108 @@ import typer
 from loggers.errors import HooklineError
 
 if TYPE_CHECKING:
-    from loggers.journal.folder import RunFolder
+    from loggers.record.found import FoundRun
 
 
 def runs(
     folders: Annotated[
-        list[Path] | None, typer.Argument(metavar="DIR", help="Where to look; here by default.")
+        list[str] | None, typer.Argument(metavar="DIR", help="Work dirs or stores; here by default.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List runs with their status and undelivered or skipped data."""
-    from loggers.journal.folder import find_runs
+    from loggers.record.found import Finder
+    from loggers.record.places import Place
 
-    rows, failed = [], False
-    for folder in (found for path in folders or [Path()] for found in find_runs(path)):
+    finder, rows = Finder([Place(path).listing() for path in folders or ["."]]), []
+    for run in finder.runs():
         try:
-            rows.append(_describe(folder))
+            rows.append(_describe(run))
         except (HooklineError, OSError) as error:
-            typer.echo(f"error: {error}", err=True)
-            failed = True
+            finder.errors.append(error)
+    for failure in finder.errors:
+        typer.echo(f"error: {failure}", err=True)
     rows.sort(key=lambda row: row["started"])
     if as_json:
         typer.echo(json.dumps(rows, indent=2))
     elif rows:
         _print(rows)
-    elif not failed:
+    elif not finder.errors:
         typer.echo("No runs here. `hookline demo` makes some.")
-    raise typer.Exit(int(failed))
+    raise typer.Exit(int(bool(finder.errors)))
 
 
-def _describe(folder: RunFolder) -> dict[str, Any]:
+def _describe(run: FoundRun) -> dict[str, Any]:
     from loggers.delivery.backlog import backlog
     from loggers.delivery.cursor import read_cursor
-    from loggers.journal.reader import last_training_step, read_starts, read_status
 
-    starts, owed = read_starts(folder), backlog(folder)
-    cursors = {name: read_cursor(folder, name) for name in owed}
+    line, owed = run.line, Counter[str]()
+    skipped: dict[str, dict[str, Any]] = {}
+    for folder in run.folders:
+        owed.update(counts := backlog(folder))
+        for name in counts:
+            if (cursor := read_cursor(folder, name)).skipped_count:
+                entry = skipped.setdefault(name, {"count": 0, "first": []})
+                entry.update(
+                    count=entry["count"] + cursor.skipped_count, first=entry["first"] + cursor.skipped
+                )
     return {
-        "id": starts[-1].run,
-        "name": starts[-1].name,
-        "path": str(folder.path),
-        "status": read_status(folder),
-        "started": starts[0].time,
-        "attempts": len(starts),
-        "step": last_training_step(folder),
-        "backlog": owed,
-        "skipped": {
-            name: {"count": cursor.skipped_count, "first": cursor.skipped}
-            for name, cursor in cursors.items()
-            if cursor.skipped_count
-        },
+        "id": line.id,
+        "name": line.name,
+        "path": str(run.folders[0].path if run.folders else run.stores[0]),
+        "status": line.status,
+        "error": line.tip.error,
+        "started": line.started,
+        "heard": run.heard,
+        "attempts": len(line.attempts),
+        "step": run.step,
+        "parent": line.parent,
+        "tags": line.tags,
+        "note": line.note,
+        "backlog": dict(owed),
+        "skipped": skipped,
     }
 
 
 def _print(rows: list[dict[str, Any]]) -> None:
     from hookline.terminal import print_table, printable
 
+    names = {row["id"]: row["name"] for row in rows}
+    has_forks = any(row["parent"] for row in rows)
     cells = [
         [
             row["id"],
             row["name"],
-            row["status"],
+            _status(row),
             str(row["step"]),
             datetime.datetime.fromtimestamp(row["started"]).strftime("%F %H:%M"),
             ", ".join(f"{name}: {count}" for name, count in row["backlog"].items() if count) or "-",
+            *([_parent(row["parent"], names)] if has_forks else []),
         ]
         for row in rows
     ]
-    print_table(["Run", "Name", "Status", "Step", "Started", "Undelivered"], cells)
+    print_table(["Run", "Name", "Status", "Step", "Started", "Undelivered", *["Fork of"] * has_forks], cells)
     for row in rows:
-        for name, skipped in row["skipped"].items():
-            typer.echo(f"\n{row['id']}: {name} skipped {skipped['count']} (--json lists the first 100)")
-            for line in skipped["first"][:5]:
-                typer.echo(f"  {printable(line)}")
+        if remarks := list(_remarks(row)):
+            typer.echo("\n".join(["", *(printable(f"{row['id']}: {remark}") for remark in remarks)]))
+
+
+def _status(row: dict[str, Any]) -> str:
+    if row["status"] != "running":
+        return str(row["status"])
+    silence = datetime.timedelta(seconds=max(0, round(time.time() - row["heard"])))
+    return f"running, heard {silence} ago"
+
+
+def _parent(parent: tuple[str, int] | None, names: dict[str, str]) -> str:
+    return f"{names.get(parent[0], parent[0])} at {parent[1]}" if parent else "-"
+
+
+def _remarks(row: dict[str, Any]) -> Iterator[str]:
+    if row["error"] and row["status"] == "failed":
+        yield f"failed with {row['error']}"
+    if row["note"]:
+        yield f"note: {row['note']}"
+    for name, skipped in row["skipped"].items():
+        yield f"{name} skipped {skipped['count']} (--json lists the first 100)"
+        yield from (f"  {line}" for line in skipped["first"][:5])

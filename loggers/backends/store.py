@@ -10,9 +10,22 @@ import msgspec
 
 from loggers.backends.base import Backend, CheckpointPolicy, Context
 from loggers.errors import BlockedError, FormatError
-from loggers.events import Artifact, Checkpoint, Event, Histogram, Image, Status, Text
+from loggers.events import (
+    FORMAT_VERSION,
+    Artifact,
+    Checkpoint,
+    End,
+    Event,
+    Histogram,
+    Image,
+    Start,
+    Status,
+    Text,
+)
+from loggers.journal.attempts import facts_of
 from loggers.journal.folder import RunFolder, is_safe_name
-from loggers.journal.reader import read_start
+from loggers.journal.lineage import AttemptFacts
+from loggers.journal.reader import derived_uid, last_event, read_starts
 from loggers.store.layout import Attempt
 from loggers.store.store import STORE_VARIABLE, Store, store_url
 from loggers.store.writer import AttemptWriter
@@ -43,14 +56,16 @@ class StoreBackend(Backend, kw_only=True):
             raise BlockedError(
                 f"the store's cursor in {context.folder} is damaged. Delete it and sync again."
             )
+        self._journal = RunFolder(context.folder).journal(context.attempt)
+        starts = _starts(context)
+        facts = facts_of(starts[-1], home=starts[0].uid)
         attempt = Attempt(
-            run=context.run_id,
+            **{name: getattr(facts, name) for name in AttemptFacts.__struct_fields__},
             key=key,
-            number=context.attempt,
-            name=self.run_name or context.name,
-            started=_attempt_started(context),
-            tags={**context.tags, **self.tags},
+            destinations=starts[-1].destinations,
         )
+        attempt.name, attempt.tags = self.run_name or context.name, {**context.tags, **self.tags}
+        attempt.in_order = True
         try:
             self._writer = AttemptWriter(Store(self.store, create=True)._files, attempt)
         except FormatError as error:
@@ -60,10 +75,14 @@ class StoreBackend(Backend, kw_only=True):
         self._writer.write(events)
 
     def close(self, status: Status) -> None:
-        self._writer.close(status)
+        end = last_event(self._journal) if self._journal.exists() else None
+        self._writer.close(status, end.error if isinstance(end, End) else "")
 
 
-def _attempt_started(context: Context) -> float:
-    journal = RunFolder(context.folder).journal(context.attempt)
-    start = read_start(journal) if journal.exists() else None
-    return context.started if start is None else start.time
+def _starts(context: Context) -> list[Start]:
+    """The headers up to this attempt's. A caller that has no journal gets one made from the context."""
+    folder, number = RunFolder(context.folder), context.attempt
+    if folder.journal(number).exists():
+        return [start for start in read_starts(folder) if start.attempt <= number]
+    run, name, uid = context.run_id, context.name, derived_uid(number, context.started)
+    return [Start(time=context.started, format=FORMAT_VERSION, run=run, name=name, attempt=number, uid=uid)]

@@ -6,19 +6,15 @@ signature, or if the user names them again.
 
 from __future__ import annotations
 
-import hashlib
-import hmac
 import json
 import os
-import secrets
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from loggers._util import notices
-from loggers._util.homes import user_folder
 from loggers._util.secrets import MASK, redact
+from loggers._util.signing import is_signed, sign
 from loggers.backends.base import Backend
 from loggers.backends.registry import backend_class, configure, kind_of, options_of
 from loggers.delivery.cursor import cursor_names, read_cursor
@@ -31,7 +27,7 @@ from loggers.journal.reader import read_starts
 def remember(name: str, backend: Backend) -> Destination:
     kind, options = kind_of(backend), redact(options_of(backend))
     try:
-        signature = _sign(_read_key() or _create_key(), kind, options)
+        signature = sign([kind, options])
     except OSError as error:
         notices.inform(f"no signing key ({notices.describe(error)}), so `hookline sync` will need --trust")
         signature = ""
@@ -58,7 +54,13 @@ def restore(
     known = recorded_destinations(folder)
     if name not in known:
         raise ArgumentError(f"{folder.path} has no destination {name!r}. {suggest(name, known)}")
-    destination, _ = known[name]
+    return restore_backend(known[name][0], overrides, trust)
+
+
+def restore_backend(
+    destination: Destination, overrides: Mapping[str, Any] | None = None, trust: bool = False
+) -> Backend:
+    name = destination.name
     cls = backend_class(destination.backend)
     options = dict(destination.options)
     named = dict(overrides or {})
@@ -67,7 +69,7 @@ def restore(
         if value and option not in named and redact(value) == options.get(option):
             named[option] = value
     recorded = {option: value for option, value in options.items() if option not in named}
-    if not (trust or _is_ours(destination)):
+    if not (trust or is_signed([destination.backend, destination.options], destination.signature)):
         _refuse_foreign_options(name, cls, recorded)
     for option, value in recorded.items():
         if isinstance(value, str) and MASK in value:
@@ -102,40 +104,3 @@ def _refuse_foreign_options(name: str, cls: type[Backend], recorded: Mapping[str
             f"{name}: this run was recorded by another user or on another machine, so the places that it names "
             f"are not followed. Name them, or others, yourself ({' '.join(flags)}), or pass --trust."
         )
-
-
-def _is_ours(destination: Destination) -> bool:
-    key = _read_key()
-    return bool(key) and hmac.compare_digest(
-        _sign(key, destination.backend, destination.options).encode(), destination.signature.encode()
-    )
-
-
-def _sign(key: bytes, kind: str, options: Mapping[str, Any]) -> str:
-    return hmac.new(key, json.dumps([kind, options], sort_keys=True).encode(), hashlib.sha256).hexdigest()
-
-
-def _key_path() -> Path:
-    return user_folder("config") / "key"
-
-
-def _read_key() -> bytes:
-    try:
-        return _key_path().read_bytes()
-    except (FileNotFoundError, NotADirectoryError):
-        return b""
-
-
-def _create_key() -> bytes:
-    path = _key_path()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"key.{secrets.token_hex(4)}")
-    draft.touch(mode=0o600)
-    try:
-        draft.write_text(secrets.token_hex(32))
-        os.link(draft, path)  # of several first runs at once, one wins
-    except FileExistsError:
-        pass
-    finally:
-        draft.unlink()
-    return path.read_bytes()

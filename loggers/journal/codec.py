@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import get_args
+
 import msgspec
 
 from loggers._util.jsonable import spell_non_finite
@@ -16,3 +18,17 @@ def encode(event: Event) -> bytes:
     if b"null" in line:  # msgspec writes a non-finite float as null
         line = _encoder.encode(spell_non_finite(msgspec.to_builtins(event)))
     return line + b"\n"
+
+
+class _Header(msgspec.Struct):
+    event: str
+    seq: int
+
+
+def is_unknown_event(line: bytes) -> bool:
+    """A whole line of a kind that a later release added. Readers skip it, so a new kind needs no new format."""
+    try:
+        kind = msgspec.json.decode(line, type=_Header).event
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return all(kind != known.__struct_config__.tag for known in get_args(Event))

@@ -10,6 +10,7 @@ from pathlib import Path
 from loggers.errors import FormatError, RunNotFoundError
 
 RUNS = "runs"
+SIDES = "sides"
 _ATTEMPT = re.compile(r"attempt-(\d+)\.jsonl")
 _SAFE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 
@@ -21,14 +22,19 @@ def is_safe_name(name: str) -> bool:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """`<work dir>/runs/<run id>`."""
+    """`<work dir>/runs/<run id>`, or one of its `sides/<uid>`, which have the same layout and writers of their own."""
 
     path: Path
 
     @property
+    def main(self) -> RunFolder:
+        return RunFolder(self.path.parent.parent) if self.path.parent.name == SIDES else self
+
+    @property
     def work_dir(self) -> Path:
         """The run's own folder, if it was copied out of its work dir."""
-        return self.path.parent.parent if self.path.parent.name == RUNS else self.path
+        path = self.main.path
+        return path.parent.parent if path.parent.name == RUNS else path
 
     @property
     def writer_lock(self) -> Path:
@@ -40,6 +46,13 @@ class RunFolder:
     def attempts(self) -> list[int]:
         matches = (_ATTEMPT.fullmatch(name) for name in os.listdir(self.path))
         return sorted(int(match[1]) for match in matches if match)
+
+    def side(self, uid: str) -> RunFolder:
+        return RunFolder(self.main.path / SIDES / uid)
+
+    def with_sides(self) -> list[RunFolder]:
+        sides = self.path / SIDES
+        return [self, *find_runs(sides)] if sides.is_dir() and not sides.is_symlink() else [self]
 
     def inside(self, relative: str) -> Path:
         """Resolve a path that the journal names. The folder may be a stranger's, so nothing leads out of it."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -13,9 +14,9 @@ from typing import TypeVar
 import msgspec
 
 from loggers.errors import FormatError, RunNotFoundError
-from loggers.events import FORMAT_VERSION, End, Event, Resume, Scalars, Start, Status
-from loggers.journal.codec import decoder
-from loggers.journal.folder import RunFolder, find_runs, is_safe_name
+from loggers.events import FORMAT_VERSION, End, Event, Scalars, Start, Status
+from loggers.journal.codec import decoder, is_unknown_event
+from loggers.journal.folder import RunFolder, is_safe_name
 from loggers.journal.locks import is_held
 
 CHUNK_BYTES = 256 << 10
@@ -41,7 +42,8 @@ def read_chunk(path: Path, offset: int, size: int = CHUNK_BYTES) -> Chunk:
             try:
                 chunk.events += decoder.decode_lines(line)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                chunk.problems.append(f"{path}, line {number} is damaged and was skipped ({error})")
+                if not is_unknown_event(line):
+                    chunk.problems.append(f"{path}, line {number} is damaged and was skipped ({error})")
     return chunk
 
 
@@ -90,12 +92,16 @@ def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True)
     return None
 
 
-def last_training_step(folder: RunFolder) -> int:
-    def marks_position(event: Event) -> bool:
-        return isinstance(event, Resume) or (isinstance(event, Scalars) and event.mode == "train")
+def last_rows(path: Path) -> list[Scalars]:
+    """The training rows near the end of a journal."""
+    start = max(0, end_of_lines(path) - CHUNK_BYTES)
+    events = [*map(_decode_or_none, _whole_lines(path, start, CHUNK_BYTES).split(b"\n"))]
+    rows = [event for event in events if isinstance(event, Scalars) and event.mode == "train"]
+    return rows or ([row] if isinstance(row := last_event(path, is_training_row), Scalars) else [])
 
-    lasts = (last_event(folder.journal(attempt), marks_position) for attempt in reversed(folder.attempts()))
-    return next((event.step for event in lasts if isinstance(event, Resume | Scalars)), 0)
+
+def is_training_row(event: Event) -> bool:
+    return isinstance(event, Scalars) and event.mode == "train"
 
 
 def read_start(path: Path) -> Start | None:
@@ -112,7 +118,12 @@ def read_start(path: Path) -> Start | None:
             "Upgrade hookline to open it."
         )
     event = _decode_or_none(line)
-    return event if isinstance(event, Start) and is_safe_name(event.run) else None
+    return event if isinstance(event, Start) and is_safe_name(event.run + event.uid) else None
+
+
+def derived_uid(number: int, started: float) -> str:
+    """For an attempt in format 1, which has none. A journal and a store come to the same one."""
+    return hashlib.sha256(f"{number} {float(started)!r}".encode()).hexdigest()[:8]
 
 
 def read_starts(folder: RunFolder) -> list[Start]:
@@ -129,18 +140,11 @@ def read_starts(folder: RunFolder) -> list[Start]:
             time=path.stat().st_mtime,
         )
         start.attempt = attempt
+        start.uid = start.uid or derived_uid(attempt, start.time)
         starts.append(start)
     if not starts:
         raise RunNotFoundError(f"{folder.path} holds no journal")
     return starts
-
-
-def newest_run(path: str | os.PathLike[str]) -> RunFolder:
-    """The run at `path`, or the one below it that was started or resumed last."""
-    runs = find_runs(path)
-    if not runs:
-        raise RunNotFoundError(f"{path} holds no run")
-    return max(runs, key=lambda folder: read_starts(folder)[-1].time)
 
 
 def is_live(folder: RunFolder, attempt: int) -> bool:
@@ -149,6 +153,7 @@ def is_live(folder: RunFolder, attempt: int) -> bool:
 
 
 def read_status(folder: RunFolder) -> Status:
+    """Of the folder's newest attempt. A run's status is a matter of its `History`."""
     attempt = folder.attempts()[-1]
     live = is_live(folder, attempt)
     last = last_event(folder.journal(attempt))
@@ -158,21 +163,9 @@ def read_status(folder: RunFolder) -> Status:
 
 
 def surviving_steps(folder: RunFolder) -> dict[int, float]:
-    """For each attempt, the last step that no resume has superseded: inf for all, -inf for none."""
-    attempts = folder.attempts()
-    limits = dict.fromkeys(attempts, -float("inf"))
-    attempt, limit = attempts[-1], float("inf")
-    while True:
-        limits[attempt] = limit
-        earlier = [other for other in attempts if other < attempt]
-        if not earlier:
-            return limits
-        resume = next(find_events(folder.journal(attempt), Resume), None)
-        attempt = earlier[-1]
-        if resume is not None:
-            limit = min(limit, resume.step)
-            if resume.parent is not None and resume.parent in earlier:
-                attempt = resume.parent
+    from loggers.journal import attempts
+
+    return attempts.surviving_steps(folder)
 
 
 def _whole_lines(path: Path, offset: int, size: int) -> bytes:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from loggers._util import notices
 from loggers._util.files import write_whole
+from loggers._util.jsonable import clean
 from loggers.errors import ArgumentError
-from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Start
+from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Origin, Scalars, Start
 from loggers.journal.codec import encode
 from loggers.journal.folder import RUNS, RunFolder
 from loggers.journal.locks import Lock
@@ -32,6 +33,10 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 
+def new_uid() -> str:
+    return secrets.token_hex(4)
+
+
 def run_folder(work_dir: str | os.PathLike[str], run_id: str) -> RunFolder:
     return RunFolder(Path(os.path.abspath(work_dir)) / RUNS / run_id)
 
@@ -49,6 +54,7 @@ class JournalWriter:
         destinations: Sequence[Destination] = (),
         after_attempt: int = 0,
         started: float | None = None,
+        origin: Origin | None = None,
     ) -> None:
         self.folder = folder
         folder.path.mkdir(parents=True, exist_ok=True)
@@ -57,6 +63,8 @@ class JournalWriter:
             raise RunInUseError(f"another process is writing the run {folder.path}")
         self._unwritten = bytearray()
         self._gap: Gap | None = None
+        self._furthest: int | None = None
+        self._in_order = True
         self._steps_held: StepRange = (None, None)
         self._reserve = folder.path / ".reserve"
         try:
@@ -73,6 +81,9 @@ class JournalWriter:
                 host=socket.gethostname(),
                 tags=dict(tags or {}),
                 destinations=list(destinations),
+                uid=new_uid(),
+                folder=clean(str(folder.path)),
+                origin=origin,
             )
             self._fd = self._create(folder.journal(self.start.attempt))
         except BaseException:
@@ -89,6 +100,11 @@ class JournalWriter:
         event.seq = self.seq + 1
         line = encode(event)
         self.seq += 1
+        if type(event) is Scalars:
+            if self._furthest is not None and event.step < self._furthest:
+                self._in_order = False
+            elif event.mode == "train":
+                self._furthest = event.step
         if self._gap is not None:
             self._hold(self._gap, event, line)
             return
@@ -138,6 +154,7 @@ class JournalWriter:
             self._reserve.unlink(missing_ok=True)
             if not self.recover():
                 self._drop_unwritten()
+            end.furthest, end.in_order = self._furthest, self._in_order
             self.append(end)
             if self._gap is not None:
                 notices.warn(f"the journal in {self.folder.path} is incomplete: {self._gap.reason}")

@@ -15,8 +15,9 @@ from loggers.backends.wandb import WandbBackend
 from loggers.delivery.cursor import read_cursor
 from loggers.delivery.destinations import recorded_destinations, restore
 from loggers.errors import ArgumentError, HooklineError, RunNotFoundError, suggest
+from loggers.journal.attempts import newest_attempt, newest_run, read_family
 from loggers.journal.folder import RunFolder, find_runs
-from loggers.journal.reader import newest_run, read_starts
+from loggers.journal.lineage import AttemptFacts, History
 from loggers.pull.mlflow import find_in_mlflow
 from loggers.pull.remote import RemoteCheckpoint
 from loggers.pull.wandb import find_in_wandb
@@ -54,6 +55,7 @@ def pull_checkpoint(
     store: StrPath | None = None,
     trust: bool = False,
     progress: bool = True,
+    attempt: int | None = None,
 ) -> PulledCheckpoint:
     """Download a checkpoint and check its SHA-256. After a failure, `out` is as it was.
 
@@ -64,6 +66,7 @@ def pull_checkpoint(
         source: "store", "mlflow", "wandb" or a destination's name; by default the first that has it.
         store: the store to read, in place of the run's own or the default one.
         trust: contact the hosts that a run folder from someone else names.
+        attempt: look at the run as it stood when this attempt ended, for what a resume superseded.
     """
     run = os.fspath(run)
     local = find_runs(run) if not is_reference(run) and os.path.isdir(run) else []
@@ -80,9 +83,9 @@ def pull_checkpoint(
             folder = newest_run(run)
             if len({each.work_dir for each in local}) > 1:  # wrong weights look just like right ones
                 notices.warn(f"{run} holds several work dirs. Taking the newest run, {folder.path}")
-            source, remote = _find_for_folder(folder, wanted, source, store, trust)
+            source, remote = _find_for_folder(folder, wanted, source, store, trust, attempt)
         else:
-            source, remote = "store", _find_without_folder(run, wanted, source, store)
+            source, remote = "store", _find_without_folder(run, wanted, source, store, attempt)
         path = _destination(os.fspath(out), remote)
         download(remote.fetch, path, remote.sha256, remote.size, progress)
     except HooklineError:
@@ -98,7 +101,9 @@ def _destination(out: str, remote: RemoteCheckpoint) -> Path:
     return Path(out, file_name(remote.name)) if is_place else Path(out)
 
 
-def _find_without_folder(run: str, which: Which, source: str | None, url: StrPath | None) -> RemoteCheckpoint:
+def _find_without_folder(
+    run: str, which: Which, source: str | None, url: StrPath | None, attempt: int | None
+) -> RemoteCheckpoint:
     if source not in (None, "store"):
         raise RunNotFoundError(
             f"{run} is not a folder that holds a run. Without the folder, only the store can be pulled from, "
@@ -108,13 +113,12 @@ def _find_without_folder(run: str, which: Which, source: str | None, url: StrPat
         store = Store(url)
     except StoreNotFoundError as error:
         raise RunNotFoundError(f"{run} is not a folder that holds a run, and {error}") from None
-    return _in_store(store, store.run(run).id, which)
+    return _in_store(store, store.run(run).id, which, attempt)
 
 
 def _find_for_folder(
-    folder: RunFolder, which: Which, source: str | None, url: StrPath | None, trust: bool
+    folder: RunFolder, which: Which, source: str | None, url: StrPath | None, trust: bool, attempt: int | None
 ) -> tuple[str, RemoteCheckpoint]:
-    run_id = read_starts(folder)[-1].run
     kinds = {name: destination.backend for name, (destination, _) in recorded_destinations(folder).items()}
     names = [
         name for kind in _SOURCES for name in kinds if kinds[name] == kind and source in (None, kind, name)
@@ -124,11 +128,11 @@ def _find_for_folder(
     if url is not None and source not in (None, "store"):
         raise ArgumentError(f"a store is named, but the source is {source!r}; drop one of the two")
     if url is not None or (not names and source in (None, "store") and is_store(store_url())):
-        return "store", _in_store(Store(url), run_id, which)
+        return "store", _of_folder_in_store(Store(url), folder, which, attempt)
     misses = []
     for name in names:
         try:
-            return name, _in_destination(folder, name, run_id, which, trust)
+            return name, _in_destination(folder, name, which, trust, attempt)
         except (CheckpointNotFoundError, StoreNotFoundError) as error:
             misses.append(str(error))
     raise CheckpointNotFoundError(
@@ -138,17 +142,31 @@ def _find_for_folder(
     )
 
 
-def _in_destination(folder: RunFolder, name: str, run_id: str, which: Which, trust: bool) -> RemoteCheckpoint:
+def _in_destination(
+    folder: RunFolder, name: str, which: Which, trust: bool, attempt: int | None
+) -> RemoteCheckpoint:
     backend, state = restore(folder, name, None, trust), read_cursor(folder, name).state
+    if attempt is not None and not isinstance(backend, StoreBackend):
+        raise CheckpointNotFoundError(f"{name} cannot tell attempts apart. Ask it for a step.")
     if isinstance(backend, MlflowBackend):
         return find_in_mlflow(backend, state, which)
     if isinstance(backend, WandbBackend):
         return find_in_wandb(backend, state, folder, which)
-    return _in_store(Store(cast(StoreBackend, backend).store), run_id, which)
+    return _of_folder_in_store(Store(cast(StoreBackend, backend).store), folder, which, attempt)
 
 
-def _in_store(store: Store, run_id: str, which: Which) -> RemoteCheckpoint:
-    found = find_checkpoint(store, run_id, which)
+def _of_folder_in_store(
+    store: Store, folder: RunFolder, which: Which, attempt: int | None
+) -> RemoteCheckpoint:
+    """The folder may hold an accidental branch, which only it and the store together can tell."""
+    ours = newest_attempt(folder.path)
+    attempts: dict[str, AttemptFacts] = {each.uid: each for each in read_family(folder)}
+    history = History((attempts | {each.uid: each for each in store.attempts(ours.run)}).values())
+    return _in_store(store, history.line_of(ours).id, which, attempt)
+
+
+def _in_store(store: Store, run_id: str, which: Which, attempt: int | None) -> RemoteCheckpoint:
+    found = find_checkpoint(store, run_id, which, attempt)
     fetch = functools.partial(copy_snapshot, store, found)
     return RemoteCheckpoint(
         found.name, found.step, found.size, found.sha256, found.members is not None, fetch

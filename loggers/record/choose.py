@@ -5,11 +5,15 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
-from loggers._util.secrets import redact_text
+from loggers._util import notices
 from loggers.errors import ArgumentError, RunNotFoundError
+from loggers.journal.attempts import newest_attempt
 from loggers.journal.folder import find_runs
-from loggers.record.run import RunRecord, read_folder
+from loggers.record.found import Finder, FoundRun, run_in
+from loggers.record.places import Listing, Place
+from loggers.record.run import RunRecord
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -18,29 +22,53 @@ def as_list(paths: Paths) -> list[str | os.PathLike[str]]:
     return [paths] if isinstance(paths, str | os.PathLike) else list(paths)
 
 
-def read_runs(paths: Paths) -> list[RunRecord]:
-    """Every run at or below each path, once. Those below one path come oldest first."""
-    records: dict[str, RunRecord] = {}
-    for path in as_list(paths):
-        folders = find_runs(path) if os.path.isdir(path) else []
-        if not folders:
-            raise RunNotFoundError(_why_no_run(os.fspath(path)))
-        for record in sorted(map(read_folder, folders), key=lambda record: record.started):
-            records.setdefault(record.id, record)
-    if not records:
+def find_all(paths: Paths) -> list[FoundRun]:
+    """Every run in the work dirs and stores, once. Those of one path come oldest first."""
+    listings = [_listing(Place(path)) for path in as_list(paths)]
+    if not listings:
         raise ArgumentError("give at least one run or work dir")
-    return list(records.values())
+    finder = Finder(listings)
+    runs = finder.runs()
+    if finder.errors:
+        raise finder.errors[0]
+    return runs
 
 
-def _why_no_run(path: str) -> str:
-    from loggers.store import is_store
+def find_one(path: str | os.PathLike[str]) -> FoundRun:
+    """The run of a folder or a `store://RUN`, or the newest run of a work dir or a store."""
+    if not os.path.isdir(path) or not find_runs(path):
+        return max(find_all(path), key=lambda run: run.line.tip.started)
+    newest = newest_attempt(path)
+    run = run_in(newest.run_folder)
+    return run if newest.run_folder.path == Path(os.path.abspath(path)) else run.finder.run_of(newest)
 
-    if "://" in path or (os.path.isdir(path) and is_store(path)):
-        return f"{redact_text(path)} is no work dir. `hookline ui` opens a store, and gives its runs as CSV."
-    if not os.path.exists(path):
-        return f"{path} does not exist."
-    problem = "holds no run" if os.path.isdir(path) else "is a file, not a run's folder"
-    return f"{path} {problem}. `hookline import` turns old logs into runs."
+
+def read_run(path: str | os.PathLike[str], *, attempt: int | None = None) -> RunRecord:
+    """Read a run's folder or `store://RUN`, or the newest run of a work dir or a store.
+
+    With `attempt`, the run as it stood when that attempt ended, with what a resume has superseded since.
+    """
+    return _read(find_one(path), attempt)
+
+
+def read_runs(paths: Paths, *, attempt: int | None = None) -> list[RunRecord]:
+    """Every run in the work dirs and stores, once and whole, however its attempts are spread over them."""
+    return [_read(run, attempt) for run in find_all(paths)]
+
+
+def _read(run: FoundRun, attempt: int | None) -> RunRecord:
+    record = RunRecord(run, attempt=attempt)
+    for problem in record.problems:
+        notices.warn(problem)
+    return record
+
+
+def _listing(place: Place) -> Listing:
+    listing = place.listing()
+    if not (listing.copies or listing.errors):
+        raise RunNotFoundError(f"{place} holds no run. `hookline import` turns old logs into runs.")
+    listing.copies.sort(key=lambda copy: copy.attempt.started)
+    return listing
 
 
 def distinct_labels(names: Mapping[str, str]) -> dict[str, str]:

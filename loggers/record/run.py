@@ -11,16 +11,32 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from loggers._util import notices
+from loggers._util.jsonable import merge_configs
 from loggers.errors import ArgumentError, suggest
-from loggers.events import Artifact, Checkpoint, Config, Dropped, Event, Gap, Keyed, Plan, Resume, Status
+from loggers.events import (
+    Artifact,
+    Checkpoint,
+    Config,
+    Dropped,
+    Event,
+    Gap,
+    Image,
+    Keyed,
+    Plan,
+    Provenance,
+    Resume,
+    Status,
+)
 from loggers.journal.folder import RunFolder
-from loggers.journal.reader import newest_run, read_starts, read_status, surviving_steps
+from loggers.journal.lineage import WHOLE, Span
+from loggers.record.found import FoundRun, Source, run_in
 from loggers.record.scan import EPOCH, FIRST_VALUE, SEQ, STEP, TIME, Floats, Scan, scan_file
 
 TIDY_COLUMNS = ("run", "name", "tag", "step", "epoch", "time", "value")
+_MAX_ROWS = 2.0**38
 
 
 class UnknownTagError(ArgumentError, KeyError):
@@ -45,21 +61,40 @@ class _Column(NamedTuple):
 
     pieces: Sequence[Floats]
     number: int
-    last_step: float
-    mode: str
+    span: Span
+    rank: float
+    """Of two points at one step the higher wins, once the row's number is added."""
 
 
 class RunRecord:
-    """A snapshot of a run, taken when the object is made."""
+    """A snapshot of a run, taken when the object is made. A fork's curves include its parent's up to the fork.
 
-    def __init__(self, folder: RunFolder, scan: Callable[[Path], Scan] = scan_file) -> None:
-        starts = read_starts(folder)
-        self.path: Path = folder.path
-        self.id = starts[-1].run
-        self.name = starts[-1].name
-        self.tags = {key: value for start in starts for key, value in start.tags.items()}
-        self.started = starts[0].time
-        self.status: Status = read_status(folder)
+    With `attempt`, the run as it stood when that attempt ended, with the points that a resume has superseded since.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder | FoundRun,
+        scan: Callable[[Path], Scan] = scan_file,
+        *,
+        attempt: int | None = None,
+    ) -> None:
+        run = run_in(folder) if isinstance(folder, RunFolder) else folder
+        line, assembly = run.line, run.assemble(attempt)
+        tip = line.tip if attempt is None else line.numbered(attempt)
+        own = RunFolder(run.finder.journal(tip).parent)
+        self.path: Path = (own if line.id != tip.run else own.main).path
+        self.id, self.name, self.tags, self.note = line.id, line.name, line.tags, line.note
+        self.started, self.heard = line.started, run.heard
+        self.status: Status = line.status if attempt is None else tip.status
+        self.error = tip.error
+        """Why it failed."""
+        self.parent = assembly.parent
+        """For a fork, the run and the step that it starts from."""
+        self.attempts = [each.number for each in line.attempts]
+        self.provenance: dict[str, str] = {}
+        self.diff = ""
+        """The uncommitted changes with which its newest attempt ran."""
         self.config: dict[str, Any] = {}
         self.plan: Plan | None = None
         self.checkpoints: list[Checkpoint] = []
@@ -68,43 +103,76 @@ class RunRecord:
         self.resumes: list[Resume] = []
         self.gaps: list[Gap] = []
         self.dropped: list[Dropped] = []
-        self.problems: list[str] = []
+        self.problems: list[str] = list(assembly.missing)
         self._columns: dict[str, list[_Column]] = defaultdict(list)
         self._clocks: list[_Column] = []
-        for attempt, last_step in surviving_steps(folder).items():
-            self._add_attempt(scan(folder.journal(attempt)), last_step)
+        self._own_clocks: list[_Column] = []
+        self._folders: dict[str, RunFolder] = {}
+        scans = {}
+        for order, source in enumerate(assembly.sources):
+            may_stop = scan is scan_file and source.is_trunk and source.attempt.in_order
+            scanned = scan_file(source.journal, source.span.last) if may_stop else scan(source.journal)
+            scans[source.attempt.uid] = scanned, source
+            self._add_points(scanned, source, order)
+        for each in run.history.settings_order(line):
+            for event in scans[each.uid][0].events if each.uid in scans else ():
+                self._add_setting(event, each.is_guest)
+        for each in (*line.attempts, *line.guests):
+            if each.uid in scans:
+                self._add_events(*scans[each.uid])
         self.dropped = Dropped.totals(self.dropped)
 
     def __repr__(self) -> str:
         return f"<RunRecord {self.id} {self.name!r}: {self.status}, {len(self._columns)} tags>"
 
-    def _add_attempt(self, scan: Scan, last_step: float) -> None:
+    def folder_of(self, event: Checkpoint | Artifact | Image) -> RunFolder:
+        """The folder that holds the event's file. `event.file` is relative to `path`, wherever that folder is."""
+        return self._folders.get(event.file, RunFolder(self.path))
+
+    def _add_points(self, scan: Scan, source: Source, order: int) -> None:
         self.problems += scan.problems
-        for event in scan.events:
-            if isinstance(event, Resume) or getattr(event, "step", last_step) <= last_step:
-                self._add_event(event)
+        span, is_guest = source.span, source.attempt.is_guest
         for shape, growing in scan.blocks.items():
             pieces = tuple(growing)
-            if last_step == np.inf or any(piece[STEP].min() <= last_step for piece in pieces):
+            if source.is_trunk and shape.mode == "system":
+                continue
+            if span == WHOLE or any(span.holds(piece[STEP]).any() for piece in pieces):
+                # A training row wins over a validation's LR and over a guest; otherwise the later row does.
+                rank = order * _MAX_ROWS + (shape.mode == "train" and not is_guest) * 2.0**52
                 for number, tag in enumerate(shape.tags, FIRST_VALUE):
-                    self._columns[tag].append(_Column(pieces, number, last_step, shape.mode))
+                    self._columns[tag].append(_Column(pieces, number, span, rank))
                 if shape.mode != "system":
-                    self._clocks.append(_Column(pieces, STEP, last_step, shape.mode))
+                    self._clocks.append(clock := _Column(pieces, STEP, span, rank))
+                    self._own_clocks += [] if is_guest else [clock]
+
+    def _add_setting(self, event: Event, is_guest: bool) -> None:
+        match event:
+            case Config():
+                self.config = merge_configs(self.config, event.values)
+            case Plan() if not is_guest:
+                self.plan = event
+            case Provenance() if not is_guest:
+                self.provenance, self.diff = event.values, event.diff
+
+    def _add_events(self, scan: Scan, source: Source) -> None:
+        folder = RunFolder(source.journal.parent)
+        for event in scan.events:
+            if isinstance(event, Checkpoint | Artifact | Image) and event.file and folder.path != self.path:
+                event = replace(event, file=os.path.join(os.path.relpath(folder.path, self.path), event.file))
+                self._folders[event.file] = folder
+            if isinstance(event, Resume):
+                self.resumes.append(event)
+            elif not hasattr(event, "step") or source.span.holds(event.step):
+                self._add_event(event)
 
     def _add_event(self, event: Event) -> None:
         match event:
-            case Config():
-                self.config |= event.values
-            case Plan():
-                self.plan = event
             case Checkpoint():
                 self.checkpoints.append(event)
             case Artifact():
                 self.artifacts.append(event)
             case Keyed():
                 self.media.append(event)
-            case Resume():
-                self.resumes.append(event)
             case Gap():
                 self.gaps.append(event)
             case Dropped():
@@ -135,8 +203,8 @@ class RunRecord:
 
     @cached_property
     def last_step(self) -> int:
-        """The furthest step that has a point, or 0."""
-        steps = ((piece[STEP], at.last_step) for at in self._clocks for piece in at.pieces)
+        """The furthest step at which the run itself has a point, or 0. Attached values do not count."""
+        steps = ((piece[STEP], at.span.last) for at in self._own_clocks for piece in at.pieces)
         return int(max((part.max(where=part <= limit, initial=0) for part, limit in steps), default=0))
 
     def values_at(self, steps: Iterable[int]) -> dict[int, dict[str, float]]:
@@ -185,15 +253,12 @@ def _gather(columns: Sequence[_Column], *extra: int) -> list[Floats]:
     fields = [_join([piece[STEP] for piece, _ in pieces]), _join([piece[at.number] for piece, at in pieces])]
     fields += [_join([piece[number] for piece, _ in pieces]) for number in extra]
     steps = fields[0]
-    if all(column.last_step == np.inf for column in columns) and (steps[1:] > steps[:-1]).all():
+    if all(column.span == WHOLE for column in columns) and (steps[1:] > steps[:-1]).all():
         return fields
-    lengths = [piece.shape[1] for piece, _ in pieces]
-    kept = np.flatnonzero(steps <= np.repeat([column.last_step for _, column in pieces], lengths))
+    kept = np.flatnonzero(_join([column.span.holds(piece[STEP]) for piece, column in pieces]))
     kept = kept[np.argsort(steps[kept], kind="stable")]
     if not (distinct := np.diff(steps[kept]) != 0).all():
-        # The training row's LR wins over a validation row's; otherwise the later row does.
-        trains = np.repeat([column.mode == "train" for _, column in pieces], lengths)
-        rank = _join([piece[SEQ] for piece, _ in pieces]) + trains * 2.0**50
+        rank = _join([piece[SEQ] % _MAX_ROWS + column.rank for piece, column in pieces])
         starts = np.flatnonzero(np.append(True, distinct))
         kept = kept[first_reaching(np.maximum, rank[kept], starts)]
     return [field[kept] for field in fields]
@@ -208,15 +273,3 @@ def first_reaching(extreme: np.ufunc, values: Floats, starts: NDArray[np.intp]) 
 
 def _join(arrays: Sequence[Floats]) -> Floats:
     return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0), *arrays])
-
-
-def read_run(path: str | os.PathLike[str]) -> RunRecord:
-    """Read a run's folder, or the newest run of a work dir."""
-    return read_folder(newest_run(path))
-
-
-def read_folder(folder: RunFolder) -> RunRecord:
-    record = RunRecord(folder)
-    for problem in record.problems:
-        notices.warn(problem)
-    return record

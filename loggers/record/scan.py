@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loggers.events import Event, Pause, Scalars
-from loggers.journal.reader import read_chunks
+from loggers.journal.reader import is_training_row, read_chunks
 
 Floats = NDArray[np.float64]
 
@@ -48,13 +48,14 @@ class Scan:
     """Whatever is not a row of numbers."""
     problems: list[str] = field(default_factory=list)
 
-    def advance(self, deadline: float = math.inf) -> bool:
-        """Read what is new. False if the monotonic clock passed `deadline` first."""
+    def advance(self, deadline: float = math.inf, *, until_step: float = math.inf) -> bool:
+        """Read what is new. False if the monotonic clock passed `deadline`, or training `until_step`, first."""
         for chunk in read_chunks(self.path, self.offset):
             self._add(chunk.events)
             self.problems += chunk.problems
             self.offset = chunk.end
-            if time.monotonic() > deadline:
+            newest = next(filter(is_training_row, reversed(chunk.events)), None)
+            if time.monotonic() > deadline or getattr(newest, "step", 0) > until_step:
                 return False
         return True
 
@@ -70,9 +71,9 @@ class Scan:
             _append(self.blocks.setdefault(shape, []), _columns(rows, shape))
 
 
-def scan_file(path: Path) -> Scan:
+def scan_file(path: Path, until_step: float = math.inf) -> Scan:
     scan = Scan(path)
-    scan.advance()
+    scan.advance(until_step=until_step)
     return scan
 
 

@@ -1,26 +1,19 @@
-"""Checks a run's arguments and opens its next attempt. All bad input is refused here, before training."""
+"""Checks a run's arguments. All bad input is refused here, before training."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
-from loggers._util import notices
-from loggers._util.jsonable import clean, to_plain
+from loggers._util.jsonable import to_plain
 from loggers._util.secrets import redact
 from loggers.backends.base import Backend
 from loggers.backends.registry import backend_class, check_installed, configure, kind_of, options_of
 from loggers.courier.supervisor import DEFAULT_TIMEOUT
-from loggers.delivery.destinations import remember
-from loggers.errors import ArgumentError, RunNotFoundError, require
-from loggers.journal.folder import RUNS, is_safe_name
-from loggers.journal.reader import newest_run, read_starts
-from loggers.journal.writer import JournalWriter, RunInUseError, new_run_id, run_folder
-
-ResumeArgument = bool | str | Mapping[str, Any] | None
+from loggers.errors import ArgumentError, require
+from loggers.journal.folder import is_safe_name
 
 
 def delivery_mode(given: str | None) -> str:
@@ -89,59 +82,3 @@ def needs_courier(backend: Backend, delivery: str) -> bool:
         )
     configure(cls, options_of(backend))  # as the courier will
     return True
-
-
-def open_attempt(
-    work_dir: Path,
-    name: str | None,
-    tags: Mapping[str, str],
-    couriered: Mapping[str, Backend],
-    resume: ResumeArgument,
-) -> tuple[JournalWriter, bool]:
-    """The writer, and whether it continues an earlier attempt."""
-    run_id, attempt = _run_to_resume(work_dir, resume)
-    if run_id and name is None:
-        folder = run_folder(work_dir, run_id)
-        if folder.path.is_dir() and folder.attempts():
-            name = read_starts(folder)[-1].name
-        elif isinstance(resume, Mapping):
-            name = resume.get("name")
-
-    def open_writer(run_id: str, after_attempt: int) -> JournalWriter:
-        return JournalWriter(
-            run_folder(work_dir, run_id),
-            run_id,
-            clean(str(name or work_dir.name)),
-            tags=tags,
-            destinations=[remember(*each) for each in couriered.items()],
-            after_attempt=after_attempt,
-        )
-
-    try:
-        if run_id:
-            try:
-                return open_writer(run_id, attempt), True
-            except RunInUseError as error:
-                notices.warn(f"{error}, so this one is recorded as a new run")
-        return open_writer(new_run_id(), 0), False
-    except OSError as error:
-        raise ArgumentError(
-            f"work_dir {work_dir} cannot be written ({error.strerror}). Choose another, or free space in it."
-        ) from error
-
-
-def _run_to_resume(work_dir: Path, resume: ResumeArgument) -> tuple[str | None, int]:
-    if not resume:
-        return None, 0
-    if resume is True:
-        try:
-            return newest_run(work_dir / RUNS).path.name, 0
-        except RunNotFoundError:
-            return None, 0
-    if isinstance(resume, str):
-        if not (is_safe_name(resume) and run_folder(work_dir, resume).path.is_dir()):
-            raise RunNotFoundError(f"resume: {work_dir} has no run with the id {resume!r}")
-        return resume, 0
-    if not (isinstance(resume, Mapping) and is_safe_name(str(resume.get("run", "")))):
-        raise ArgumentError(f"resume must be True, a run's id or its state_dict(), not {resume!r}")
-    return resume["run"], int(resume.get("attempt", 0))

@@ -24,15 +24,18 @@ from loggers.events import (
     Histogram,
     Image,
     Plan,
-    Resume,
     Scalars,
     Status,
     Text,
 )
 from loggers.journal import staging
-from loggers.journal.reader import last_training_step
+from loggers.journal.lineage import branch_id
 from loggers.run import arguments, exits
+from loggers.run.attempts import Beginning, open_journal, plan_beginning
+from loggers.run.continuation import Continuation
 from loggers.run.drops import Drops
+from loggers.run.origins import ForkArgument, ResumeArgument, state_of
+from loggers.run.provenance import Collector, is_wanted
 from loggers.run.rows import RowMaker, is_all_evaluation
 from loggers.run.session import Session
 from loggers.run.step_hooks import is_optimizer
@@ -51,6 +54,8 @@ class Run:
         config: hyperparameters: a mapping, a dataclass or an argparse namespace.
         name: shown in trackers; the work dir's name by default.
         resume: a saved `state_dict()`, a run's id, or True for the work dir's newest run if there is one.
+        fork: start a new run from a checkpoint: its saved `state_dict()`, its path, or a `store://` reference.
+        provenance: record the command, commit, versions and job; True unless `HOOKLINE_PROVENANCE` is 0.
         timeout: seconds that `close` waits for a delivery that does not advance; 30 or `HOOKLINE_TIMEOUT`.
         system_metrics: True, or the seconds between samples of CPU, memory and GPU use.
         delivery: "process", or "inline" to write to every backend from this process, without retries.
@@ -66,7 +71,9 @@ class Run:
         config: Any = None,
         name: str | None = None,
         tags: Mapping[str, Any] | None = None,
-        resume: arguments.ResumeArgument = None,
+        resume: ResumeArgument = None,
+        fork: ForkArgument = None,
+        provenance: bool | None = None,
         timeout: float | None = None,
         system_metrics: bool | float = False,
         delivery: str | None = None,
@@ -85,23 +92,31 @@ class Run:
         self._rows = RowMaker()
         self._watcher = Watcher(self.drops)
         self._newest: dict[str, Scalars] = {}
-        self._awaits_resume_step = False
+        self._continuation: Continuation | None = None
+        self._provenance: Collector | None = None
         if global_rank() != 0:
             return
-        writer, resumed = arguments.open_attempt(
-            Path(os.path.abspath(work_dir)), name, labels, couriered, resume
-        )
+        beginning = self._plan_beginning(Path(os.path.abspath(work_dir)), name, resume, fork)
+        writer = open_journal(beginning, labels, couriered)
         in_process = {key: each for key, each in named.items() if key not in couriered}
         self._session = session = Session(writer, in_process, couriered, seconds, interval)
         self.id, self.path = writer.start.run, writer.folder.path
         exits.guard(self.close)
-        if resumed and isinstance(resume, Mapping) and "step" in resume:
-            session.step = int(resume["step"])
-            session.record(Resume(step=session.step, parent=resume.get("attempt")))
-        elif resumed:
-            session.step, self._awaits_resume_step = last_training_step(writer.folder), True
+        if origin := writer.start.origin:
+            session.step = origin.step
+            if origin.run == self.id:
+                self._continuation = Continuation(
+                    writer.folder, writer.start, origin, beginning.knows_its_step
+                )
         if values:
             session.record(Config(values=values))
+        if is_wanted(provenance):
+            self._provenance = Collector(session.record)
+
+    def _plan_beginning(
+        self, work_dir: Path, name: str | None, resume: ResumeArgument, fork: ForkArgument
+    ) -> Beginning:
+        return plan_beginning(work_dir, name, resume, fork)
 
     def __enter__(self) -> Self:
         return self
@@ -122,14 +137,13 @@ class Run:
             self._session.step = step
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """Save this in your checkpoint, and pass it as `resume`. Give `step` if nothing was logged at it."""
+        """Save this in your checkpoint, and pass it as `resume` or `fork`. Give `step` if nothing was logged at it."""
         if self._session is None:
             return {}
         if step is None:
             logged = [row.step for row in list(self._newest.values()) if row.mode != "system"]
             step = max([self.step + self._watcher.steps_ahead, *logged])
-        start = self._session.start
-        return {"run": start.run, "name": start.name, "attempt": start.attempt, "step": int(step)}
+        return state_of(self._session.start, int(step))
 
     def watch(self, optimizer: Any, name: str | None = None) -> None:
         """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too."""
@@ -180,12 +194,14 @@ class Run:
         """Journal an event that is ready made, as the logger hooks do."""
         if (session := self._session) is None:
             return
+        if self._continuation and (resume := self._continuation.resume_before(event)):
+            self._continuation = None
+            session.record(resume)
+            if resume.branches:
+                self.id = branch_id(session.start.run, session.start.uid)
         if type(event) is Scalars:
             self._newest[event.mode] = event
             if event.mode == "train":
-                if self._awaits_resume_step:
-                    self._awaits_resume_step = False
-                    session.record(Resume(step=event.step - 1))
                 session.step = event.step
         session.record(event, transfer)
 
@@ -287,6 +303,8 @@ class Run:
         if self._session is not None:
             self._log_schedules(self._watcher.take_rest(self.step), None)
             self.drops.flush()
+            if self._provenance:
+                self._provenance.wait()
             self._session.close(End(status=status, error=clean(notices.describe(error)) if error else ""))
 
     def _log_schedules(self, schedules: Iterable[tuple[int, dict[str, Any]]], epoch: int | None) -> None:

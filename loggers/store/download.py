@@ -8,11 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
+from loggers._util import notices
 from loggers._util.digest import digest_path, files_below, size_of
 from loggers._util.files import sync
 from loggers.errors import ArgumentError, FormatError, HooklineError
 from loggers.store.blobs import chunks
 from loggers.store.layout import Snapshot
+from loggers.store.snapshots import by_standing
 from loggers.store.store import Store
 
 Which = str | int
@@ -35,10 +37,14 @@ def describe_which(which: Which) -> str:
     return f"checkpoint at step {which}" if isinstance(which, int) else f"{which!r} checkpoint"
 
 
-def find_checkpoint(store: Store, run_id: str, which: Which) -> Snapshot:
-    held = [snapshot for snapshot in store.snapshots(run_id) if snapshot.kind == "checkpoint"]
-    for snapshot in reversed(held):  # a step that was trained twice counts as last trained
+def find_checkpoint(store: Store, run_id: str, which: Which, attempt: int | None = None) -> Snapshot:
+    """With `attempt`, as the run stood when that attempt ended."""
+    held = [snapshot for snapshot in store.snapshots(run_id, attempt) if snapshot.kind == "checkpoint"]
+    held = [snapshot for snapshot in held if attempt is None or not snapshot.superseded]
+    for snapshot in reversed(by_standing(held)):
         if which == snapshot.step or which in snapshot.tags:
+            if snapshot.superseded:
+                notices.warn(f"run {run_id} was resumed from before this checkpoint (step {snapshot.step})")
             return snapshot
     known = ", ".join(" ".join([f"step {each.step}", *map("({})".format, each.tags)]) for each in held[-20:])
     raise CheckpointNotFoundError(

@@ -11,11 +11,13 @@ from typing import NoReturn
 
 from loggers._util import notices
 from loggers.errors import ArgumentError, FormatError, suggest
+from loggers.journal.lineage import histories
 from loggers.store import layout
 from loggers.store.files import Entry
 from loggers.store.layout import Snapshot
 from loggers.store.leases import Lease, announced, is_expired, leases
-from loggers.store.store import Store, oldest_first, settle_tags
+from loggers.store.snapshots import arrange, by_standing, settle_tags
+from loggers.store.store import Store
 
 _DRAFT = re.compile(r"[0-9a-f]{32}\.part")
 
@@ -40,10 +42,10 @@ class Retention:
             raise ArgumentError("--minimize needs --by to name the metric")
 
     def dropped(self, checkpoints: list[Snapshot]) -> list[Snapshot]:
-        """Of one run's checkpoints."""
+        """Of one run's checkpoints, which come oldest first."""
         if self.last is None and self.best is None:
             return []
-        ordered = oldest_first(checkpoints)
+        ordered = by_standing(checkpoints)
         kept = [snapshot for snapshot in settle_tags(ordered) if snapshot.tags]
         if self.last is not None:
             kept += _newest(ordered, self.last)
@@ -79,7 +81,7 @@ def collect(store: Store, keep: Retention, *, run: str | None = None, dry_run: b
     files = store._files
     blobs = [entry for entry in files.list(layout.BLOBS) if _is_blob(entry)]
     snapshots = store._snapshots.load(None, _refuse)
-    dropped = _dropped(snapshots, keep, None if run is None else store.run(run).id)
+    dropped = _dropped(_checkpoints_by_run(store, snapshots, run), keep)
     paths = {snapshot.path for snapshot in dropped}
     needed = _blobs_of(snapshot for snapshot in snapshots if snapshot.path not in paths)
     blobs = [entry for entry in blobs if entry.name not in needed]
@@ -108,11 +110,26 @@ def collect(store: Store, keep: Retention, *, run: str | None = None, dry_run: b
     return collected
 
 
-def _dropped(snapshots: list[Snapshot], keep: Retention, run_id: str | None) -> list[Snapshot]:
-    by_run = defaultdict(list)
+def _checkpoints_by_run(
+    store: Store, snapshots: list[Snapshot], only: str | None
+) -> dict[str, list[Snapshot]]:
+    """An accidental branch is a run of its own here, so its checkpoints push out none of its parent's."""
+    run_id = None if only is None else store.run(only).id
+    recorded = defaultdict(list)
     for snapshot in snapshots:
-        if snapshot.kind == "checkpoint" and run_id in (None, snapshot.run):
-            by_run[snapshot.run].append(snapshot)
+        if snapshot.kind == "checkpoint":
+            recorded[snapshot.run].append(snapshot)
+    store._attempts.load(None, _refuse)  # without one of its attempts, a run's history may look otherwise
+    by_run = {
+        line.id: arrange(history, line, recorded[line.tip.run], store._scores_of)
+        for history in histories(store.attempts())
+        for line in history.lines
+        if run_id in (None, line.id)
+    }
+    return {run: checkpoints for run, checkpoints in by_run.items() if checkpoints}
+
+
+def _dropped(by_run: dict[str, list[Snapshot]], keep: Retention) -> list[Snapshot]:
     metrics = {tag for checkpoints in by_run.values() for snapshot in checkpoints for tag in snapshot.metrics}
     if keep.by is not None and by_run and keep.by not in metrics:
         raise ArgumentError(f"--by: no checkpoint has the metric {keep.by!r}. {suggest(keep.by, metrics)}")
@@ -124,8 +141,8 @@ def _dropped(snapshots: list[Snapshot], keep: Retention, run_id: str | None) -> 
 
 def _newest(snapshots: list[Snapshot], count: int) -> list[Snapshot]:
     """Counted by step: a checkpoint and its copy named best.pth are one."""
-    steps = list(dict.fromkeys(snapshot.step for snapshot in reversed(snapshots)))[:count]
-    return [snapshot for snapshot in snapshots if snapshot.step in steps]
+    steps = list(dict.fromkeys((each.step, each.superseded) for each in reversed(snapshots)))[:count]
+    return [snapshot for snapshot in snapshots if (snapshot.step, snapshot.superseded) in steps]
 
 
 def _is_blob(entry: Entry) -> bool:

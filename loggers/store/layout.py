@@ -10,9 +10,10 @@ import msgspec
 
 from loggers._util.jsonable import spell_non_finite
 from loggers.errors import FormatError
-from loggers.events import Status
+from loggers.events import Destination
+from loggers.journal.lineage import AttemptFacts
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "hookline-store.json"
 
 ATTEMPTS = "attempts"
@@ -33,25 +34,19 @@ class Marker(msgspec.Struct):
     format: int
 
 
-class Attempt(msgspec.Struct, kw_only=True):
-    """One start or resume of a run, summed up so that a table of runs reads no records."""
+class Attempt(AttemptFacts, kw_only=True):
+    """One start, resume or attachment, summed up so that a table of runs reads no records."""
 
     run: Name
     key: Name
-    """Unique within the run. `number` is not: two machines can resume from one checkpoint."""
-    number: int
-    name: str
-    started: float
+    """Of one delivery. After a lost cursor, an attempt is delivered again under another."""
     updated: float = 0.0
-    status: Status = "running"
     seq: int = 0
     """Of the last record."""
-    resumed_step: int | None = None
-    parent: int | None = None
-    tags: dict[str, str] = {}
+    destinations: list[Destination] = []
+    """So that values attached from another machine find the run's trackers."""
     config: dict[str, Any] = {}
     total_steps: int | None = None
-    last_step: int | None = None
     last_values: dict[str, tuple[int, float]] = {}
     """Step and value, by tag."""
     checkpoint_step: int | None = None
@@ -91,13 +86,20 @@ class Snapshot(msgspec.Struct, kw_only=True):
     """A file's blob. For a folder it is a digest over `members`, and no blob."""
     members: list[Member] | None = None
     tags: list[str] = []
-    """`last` and `best`. `Store.snapshots` leaves each on the newest snapshot that was given it."""
+    """`last` and `best`. `Store.snapshots` leaves each on the one snapshot that it stands for now."""
     metrics: dict[str, float] = {}
     metadata: dict[str, Any] = {}
+    attempt: str = ""
+    """The uid of the attempt that logged it; empty in format 1."""
+    seq: int = 0
+    """Orders it within that attempt."""
+    superseded: bool = False
+    """Set by `Store.snapshots`: a resume went back to before it."""
 
     @property
     def path(self) -> str:
-        identity = hashlib.sha256(msgspec.json.encode([self.kind, self.name, self.sha256])).hexdigest()
+        parts = [self.kind, self.name, self.sha256, *([self.attempt] if self.attempt else [])]
+        identity = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
         return f"{snapshot_prefix(self.run, self.step)}{identity[:16]}.json"
 
     @property

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,16 +14,17 @@ import msgspec
 from loggers._util import notices
 from loggers._util.files import write_whole
 from loggers.errors import FormatError, HooklineError
-from loggers.events import FORMAT_VERSION, Artifact, Checkpoint, End, Image, Resume, Start
+from loggers.events import FORMAT_VERSION, Artifact, Checkpoint, End, Event, Image, Start
 from loggers.journal import codec
+from loggers.journal.attempts import COPIED_FACTS, LocalAttempt
 from loggers.journal.folder import RunFolder
+from loggers.journal.lineage import Line, branch_id
 from loggers.journal.locks import Lock
 from loggers.store import layout
 from loggers.store.files import Files
-from loggers.store.history import parent_index
 from loggers.store.layout import Attempt
 
-_SEQS_PER_ATTEMPT = 10**10  # readers need numbers that rise across attempts; each machine counts for itself
+_SEQS_PER_ATTEMPT = 10**10  # `sync` needs numbers that rise across attempts; each machine counts for itself
 _IMAGE = re.compile(r"media/([0-9a-f]{64})\.png")
 
 
@@ -34,47 +36,55 @@ class _Position(msgspec.Struct):
     seen: str = ""
 
 
-def update_mirror(files: Files, url: str, attempts: Sequence[Attempt], cache_dir: Path) -> Path:
+def update_mirror(files: Files, url: str, line: Line[Attempt], cache_dir: Path) -> Path:
     home = cache_dir.absolute() / hashlib.sha256(url.encode()).hexdigest()[:12]
-    folder = RunFolder(home / attempts[0].run)
+    folder = RunFolder(home / line.id)
     home.mkdir(parents=True, exist_ok=True)
-    lock = Lock(home / f".{attempts[0].run}.lock")
+    lock = Lock(home / f".{line.id}.lock")
     if not lock.acquire(timeout=300):
         raise HooklineError(f"another process has been updating {folder.path} for five minutes")
     try:
         state = folder.path / ".mirror.json"
-        positions = _load_positions(state, folder, attempts)
-        for index, attempt in enumerate(attempts):
-            seen = f"{attempt.seq} {attempt.status}"
-            if positions[index].seen != seen:
-                _catch_up(files, attempts, index, positions[index], folder)
-                positions[index].seen = seen
+        attempts = {attempt.key: attempt for attempt in (*line.attempts, *line.guests)}
+        positions = _load_positions(state, folder, list(attempts))
+        for index, position in enumerate(positions):
+            attempt = attempts[position.key]
+            if position.seen != (seen := f"{attempt.seq} {attempt.status}"):
+                _catch_up(files, attempt, index, position, folder)
+                position.seen = seen
                 write_whole(state, msgspec.json.encode(positions))
+        facts = [_facts(attempts[position.key], position, line) for position in positions]
+        write_whole(folder.path / COPIED_FACTS, msgspec.json.encode(facts))
     finally:
         lock.release()
     return folder.path
 
 
-def _load_positions(state: Path, folder: RunFolder, attempts: Sequence[Attempt]) -> list[_Position]:
-    fresh = [_Position(attempt.key) for attempt in attempts]
+def _facts(attempt: Attempt, position: _Position, line: Line[Attempt]) -> LocalAttempt:
+    facts = msgspec.convert(attempt, LocalAttempt, from_attributes=True)
+    facts.size = position.written
+    facts.branches = line.id == branch_id(attempt.run, attempt.uid)  # the copy may be read without its parent
+    return facts
+
+
+def _load_positions(state: Path, folder: RunFolder, keys: Sequence[str]) -> list[_Position]:
+    """One for each journal, in the order in which the attempts were first seen."""
     try:
         saved = msgspec.json.decode(state.read_bytes(), type=list[_Position])
         whole = all(folder.journal(n).stat().st_size >= at.written for n, at in enumerate(saved, 1))
     except (FileNotFoundError, msgspec.DecodeError):
         saved, whole = [], False
-    if whole and [at.key for at in saved] == [at.key for at in fresh[: len(saved)]]:
-        return saved + fresh[len(saved) :]
-    # A first visit, a damaged cache, or an early attempt that was synced late and renumbers the others.
-    if folder.path.exists():
-        shutil.rmtree(folder.path)
-    folder.path.mkdir()
-    return fresh
+    known = {position.key for position in saved}
+    if not (whole and known.issubset(keys)):  # a first visit, a damaged cache, or an attempt became a branch
+        if folder.path.exists():
+            shutil.rmtree(folder.path)
+        folder.path.mkdir()
+        saved, known = [], set()
+    return saved + [_Position(key) for key in keys if key not in known]
 
 
-def _catch_up(
-    files: Files, attempts: Sequence[Attempt], index: int, at: _Position, folder: RunFolder
-) -> None:
-    attempt, base = attempts[index], index * _SEQS_PER_ATTEMPT
+def _catch_up(files: Files, attempt: Attempt, index: int, at: _Position, folder: RunFolder) -> None:
+    base = index * _SEQS_PER_ATTEMPT
     journal = folder.journal(index + 1)
     if not at.written:
         start = Start(
@@ -85,10 +95,11 @@ def _catch_up(
             name=attempt.name,
             attempt=index + 1,
             tags=attempt.tags,
+            uid=attempt.uid,
+            origin=attempt.origin,
         )
         write_whole(journal, codec.encode(start))
         at.written = journal.stat().st_size
-    parent = parent_index(attempts, index)
     with journal.open("rb+") as file:
         file.truncate(at.written)  # drops what an interrupted update left
         file.seek(at.written)
@@ -96,7 +107,7 @@ def _catch_up(
             if number >= at.segment:
                 data = files.read(attempt.segment(number))
                 for line in data[at.offset if number == at.segment else 0 :].splitlines():
-                    file.write(_translate(line, files, attempt.run, base, parent, folder))
+                    file.write(_translate(line, files, attempt.run, base, folder))
                 at.segment, at.offset = number, len(data)
         if attempt.status != "running":
             end = End(seq=base + attempt.seq + 1, time=attempt.updated, status=attempt.status)
@@ -109,17 +120,23 @@ def segment_numbers(files: Files, attempt: Attempt) -> list[int]:
     return [int(match[1]) for match in names if match]
 
 
-def _translate(line: bytes, files: Files, run_id: str, base: int, parent: int | None, to: RunFolder) -> bytes:
+def read_records(files: Files, attempt: Attempt) -> Iterator[Event]:
+    """Without damaged lines, which `verify` reports."""
+    for number in segment_numbers(files, attempt):
+        for line in files.read(attempt.segment(number)).splitlines():
+            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                yield codec.decoder.decode(line)
+
+
+def _translate(line: bytes, files: Files, run_id: str, base: int, to: RunFolder) -> bytes:
     try:
         event = codec.decoder.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return b"damaged: " + line + b"\n"  # the journal's reader names the line
+        return line + b"\n"  # the journal's reader names the line, or skips a kind that it does not know
     event.seq += base
     match event:
         case Start() | End():
             return b""
-        case Resume():
-            event.parent = None if parent is None else parent + 1
         case Checkpoint() | Artifact():
             event.file = ""
         case Image():

@@ -20,6 +20,7 @@ from loggers.store.download import (
     find_checkpoint,
     parse_which,
 )
+from loggers.store.layout import Snapshot
 from loggers.store.store import Store
 
 _SCHEME = "store://"
@@ -41,11 +42,15 @@ def parse_reference(text: str) -> tuple[str, Which | None, str | None]:
     return run, parse_which(which) if has_which else None, query.removeprefix("store=") if has_query else None
 
 
-def fetch_reference(text: str) -> Path:
-    """A checked local copy. It is cached by content, so the ranks of one machine share it."""
+def find_reference(text: str) -> tuple[Store, Snapshot]:
     run, which, url = parse_reference(text)
     store = Store(url)
-    snapshot = find_checkpoint(store, store.run(run).id, "last" if which is None else which)
+    return store, find_checkpoint(store, store.run(run).id, "last" if which is None else which)
+
+
+def fetch_reference(text: str) -> Path:
+    """A checked local copy. It is cached by content, so the ranks of one machine share it."""
+    store, snapshot = find_reference(text)
     target = user_folder("cache") / "checkpoints" / snapshot.sha256 / file_name(snapshot.name)
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = Lock(target.with_name(".lock"))

@@ -7,17 +7,18 @@ from collections import defaultdict
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
 from loggers._util import notices
 from loggers._util.secrets import redact_text
 from loggers.errors import FormatError, HooklineError, RunNotFoundError, suggest
+from loggers.events import Scalars
+from loggers.journal.lineage import History, histories, recorded_id
 from loggers.store import layout
 from loggers.store.catalog import Catalog
 from loggers.store.files import normalize_url, open_files
-from loggers.store.history import StoredRun, in_order, summarize
+from loggers.store.history import StoredRun, one_of_each, summarize
 from loggers.store.layout import Attempt, Snapshot
-from loggers.store.mirror import update_mirror
+from loggers.store.mirror import read_records, update_mirror
+from loggers.store.snapshots import arrange, settle_tags
 
 STORE_VARIABLE = "HOOKLINE_STORE"
 DEFAULT_STORE = "hookline-store"
@@ -49,6 +50,7 @@ class Store:
         self._attempts = Catalog(self._files, layout.ATTEMPTS, Attempt)
         self._snapshots = Catalog(self._files, layout.SNAPSHOTS, Snapshot)
         self._once = notices.Once()
+        self._scores: dict[str, tuple[int, dict[int, dict[str, float]]]] = {}
         self._check_format(create)
 
     def __str__(self) -> str:
@@ -75,22 +77,32 @@ class Store:
                 f"the store {self} has format {version} and this hookline reads up to "
                 f"{layout.FORMAT_VERSION}. Upgrade hookline to open it."
             )
+        if create and version < layout.FORMAT_VERSION:  # what we are about to write would mislead an older gc
+            self._files.write(layout.MARKER, layout.encode(layout.Marker(layout.FORMAT_VERSION)))
 
     def _skip_damaged(self, error: FormatError) -> None:
         self._once.warn(str(error), f"skipped in the store {self}: {error}")
 
+    def attempts(self, run_id: str | None = None) -> list[Attempt]:
+        """Of all runs, or all that are recorded under one run's id, which its accidental branches share."""
+        delivered = self._attempts.load(run_id, self._skip_damaged)
+        if not delivered and run_id and recorded_id(run_id) != run_id:
+            return self.attempts(recorded_id(run_id))
+        by_run = defaultdict(list)
+        for attempt in delivered:
+            by_run[attempt.run].append(attempt)
+        return [attempt for attempts in by_run.values() for attempt in one_of_each(attempts)]
+
     def runs(self) -> list[StoredRun]:
         """Oldest first."""
-        by_run = defaultdict(list)
-        for attempt in self._attempts.load(None, self._skip_damaged):
-            by_run[attempt.run].append(attempt)
-        runs = (summarize(in_order(attempts)) for attempts in by_run.values())
+        runs = (summarize(history, line) for history in histories(self.attempts()) for line in history.lines)
         return sorted(runs, key=lambda run: (run.started, run.id))
 
     def run(self, id_or_name: str) -> StoredRun:
         """A name that several runs have is an error, since wrong weights look just like right ones."""
-        if attempts := self._attempts.load(id_or_name, self._skip_damaged):
-            return summarize(in_order(attempts))
+        history = History(self.attempts(id_or_name))
+        if line := history.line(id_or_name):
+            return summarize(history, line)
         runs = self.runs()
         named = [run for run in runs if run.name == id_or_name]
         if len(named) > 1:
@@ -103,31 +115,45 @@ class Store:
             raise RunNotFoundError(f"the store {self} has no run {id_or_name!r}. {hint}")
         return named[0]
 
-    def snapshots(self, run_id: str) -> list[Snapshot]:
-        """Oldest first."""
-        return settle_tags(self._snapshots.load(run_id, self._skip_damaged))
+    def snapshots(self, run_id: str, attempt: int | None = None) -> list[Snapshot]:
+        """Oldest first. With `attempt`, tags and `superseded` are as they were when that attempt ended."""
+        history = History(self.attempts(run_id))
+        if (line := history.line(run_id)) is None:
+            return []
+        held = self._snapshots.load(line.tip.run, self._skip_damaged)
+        tip = None if attempt is None else line.numbered(attempt)
+        return settle_tags(arrange(history, line, held, self._scores_of, tip))
+
+    def _scores_of(self, guest: Attempt) -> dict[int, dict[str, float]]:
+        seq, scores = self._scores.get(guest.path, (None, {}))
+        if seq != guest.seq:
+            scores = {}
+            for event in read_records(self._files, guest):
+                if isinstance(event, Scalars) and event.mode != "system":
+                    scores.setdefault(event.step, {}).update(event.by_tag())
+            self._scores[guest.path] = guest.seq, scores
+        return scores
 
     def open_blob(self, sha256: str) -> BinaryIO:
         """The bytes as they are stored, unchecked. `pull_checkpoint` checks them."""
         return self._files.open(layout.blob_path(sha256))
 
-    def mirror(self, run_id: str, cache_dir: str | os.PathLike[str]) -> Path:
-        """Bring a local run folder below `cache_dir` up to date with the run's records, and return it."""
-        attempts = self._attempts.load(run_id, self._skip_damaged)
-        if not attempts:
+    def mirror(self, run_id: str, cache_dir: str | os.PathLike[str], *, trunk: bool = True) -> Path:
+        """Bring a local run folder below `cache_dir` up to date with the run's records, and return it.
+
+        With `trunk`, the runs that it was forked from are copied beside it, where readers find them.
+        """
+        history = History(self.attempts(run_id))
+        if (line := history.line(run_id)) is None:
             raise RunNotFoundError(f"the store {self} has no run with the id {run_id!r}")
-        return update_mirror(self._files, self.url, in_order(attempts), Path(cache_dir))
-
-
-def oldest_first(snapshots: list[Snapshot]) -> list[Snapshot]:
-    return sorted(snapshots, key=lambda snapshot: (snapshot.time, snapshot.step))
-
-
-def settle_tags(snapshots: list[Snapshot]) -> list[Snapshot]:
-    """One run's snapshots, each tag on its newest bearer only. No pointer is stored, so none can race."""
-    ordered = oldest_first(snapshots)
-    bearer = {tag: snapshot for snapshot in ordered for tag in snapshot.tags}
-    return [
-        msgspec.structs.replace(snapshot, tags=[tag for tag in snapshot.tags if bearer[tag] is snapshot])
-        for snapshot in ordered
-    ]
+        path = update_mirror(self._files, self.url, line, Path(cache_dir))
+        seen = {line.id}
+        while trunk and line.parent and line.parent[0] not in seen:  # the reader names a cycle
+            seen.add(line.parent[0])
+            first = line.attempts[0]
+            history = History(self.attempts(line.parent[0]))
+            start = history.at(first.origin) if first.origin else None
+            if (line := history.line_of(start) if start else history.line(line.parent[0])) is None:
+                break
+            update_mirror(self._files, self.url, line, Path(cache_dir))
+        return path

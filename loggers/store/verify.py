@@ -92,7 +92,8 @@ def _faults_in_records(files: Files, attempt: Attempt) -> Iterator[str]:
     for number in numbers:
         path = attempt.segment(number)
         try:
-            events = codec.decoder.decode_lines(files.read(path))
+            lines = files.read(path).splitlines()
+            events = [codec.decoder.decode(line) for line in lines if not codec.is_unknown_event(line)]
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, FormatError) as error:
             seq = attempt.seq  # the damage is named here, and need not be named again as a loss
             yield f"{path} is damaged ({error})"

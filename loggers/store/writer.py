@@ -10,9 +10,11 @@ from pathlib import Path
 import msgspec
 
 from loggers._util.digest import digest_path, size_of
+from loggers._util.jsonable import merge_configs
 from loggers.errors import FormatError, RejectedError
-from loggers.events import Artifact, Checkpoint, Config, Event, Image, Plan, Resume, Scalars, Status
+from loggers.events import Artifact, Checkpoint, Config, Edit, Event, Image, Plan, Resume, Scalars, Status
 from loggers.journal import codec
+from loggers.journal.reader import is_training_row
 from loggers.store import layout
 from loggers.store.blobs import add_metrics, list_members, put_snapshot
 from loggers.store.files import Files
@@ -33,6 +35,7 @@ class AttemptWriter:
             self._attempt = layout.decode(files.read(attempt.path), Attempt, attempt.path)
         except FileNotFoundError:
             self._attempt = attempt
+            attempt.arrival = len(files.list(attempt.path.rpartition("/")[0]))
             self._save()
         self._find_tail()
 
@@ -74,8 +77,8 @@ class AttemptWriter:
         self._attempt = attempt
         self._save()
 
-    def close(self, status: Status) -> None:
-        self._attempt.status = status
+    def close(self, status: Status, error: str = "") -> None:
+        self._attempt.status, self._attempt.error = status, error
         self._save()
 
     def _save(self) -> None:
@@ -91,7 +94,10 @@ class AttemptWriter:
                 snapshot = layout.decode(self._files.read(entry.path), Snapshot, entry.path)
             except (FileNotFoundError, FormatError):  # dropped by gc, or damaged, which `verify` reports
                 continue
-            is_ours = attempt.started <= snapshot.time <= attempt.updated  # a step may be trained twice
+            was_running = attempt.started <= snapshot.time <= attempt.updated
+            is_ours = (
+                snapshot.attempt == attempt.uid if attempt.uid else was_running
+            )  # steps are trained twice
             is_news = repr(snapshot.metrics | metrics) != repr(snapshot.metrics)  # NaN is unequal to itself
             if is_ours and is_news and snapshot.kind == "checkpoint":
                 add_metrics(self._files, snapshot, metrics)
@@ -122,6 +128,8 @@ def _describe(attempt: Attempt, event: Checkpoint | Artifact) -> Snapshot:
         size=size_of(source),
         sha256=getattr(event, "sha256", "") or digest_path(source),
         members=members,
+        attempt=attempt.uid,
+        seq=event.seq,
     )
     if isinstance(event, Checkpoint):
         snapshot.epoch, snapshot.tags, snapshot.metrics = event.epoch, event.tags, event.metrics
@@ -145,16 +153,22 @@ def _values_at(attempt: Attempt, step: int) -> dict[str, float]:
 
 def _summarize(attempt: Attempt, event: Event) -> None:
     attempt.seq, attempt.updated = event.seq, max(attempt.updated, event.time)
+    if attempt.origin is None and (is_training_row(event) or isinstance(event, Checkpoint)):
+        attempt.is_guest = False  # a journal in format 1 has its `resume` whether or not training follows
     match event:
         case Resume():
-            attempt.resumed_step, attempt.parent = event.step, event.parent
+            attempt.resumed_step, attempt.parent, attempt.branches = event.step, event.parent, event.branches
+            attempt.is_guest &= attempt.origin is None
+        case Edit():
+            attempt.edit = event
         case Config():
-            attempt.config |= event.values
+            attempt.config = merge_configs(attempt.config, event.values)
         case Plan() if event.total_steps is not None:
             attempt.total_steps = event.total_steps
         case Checkpoint() | Artifact(kind="checkpoint"):
             attempt.checkpoint_step = event.step
         case Scalars():
+            attempt.in_order &= event.step >= (attempt.last_step or 0)
             attempt.last_step = max(event.step, attempt.last_step or 0)
             for tag, value in event.by_tag().items():
                 step, _ = attempt.last_values.get(tag, (-1, 0.0))

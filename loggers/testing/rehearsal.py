@@ -18,8 +18,9 @@ from loggers.delivery.batches import make_context
 from loggers.delivery.cursor import Cursor, read_cursor
 from loggers.delivery.from_journal import Delivery
 from loggers.events import Event
+from loggers.journal.attempts import newest_run
 from loggers.journal.folder import RunFolder
-from loggers.journal.reader import newest_run, read_starts
+from loggers.journal.reader import read_starts
 from loggers.run import Run
 from loggers.testing.memory import Points
 

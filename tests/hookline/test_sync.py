@@ -187,7 +187,7 @@ def test_a_backends_name_in_capitals_is_no_second_destination():
 
 
 def test_a_run_that_cannot_be_read_does_not_keep_the_others_from_their_settings():
-    edit_journal(train("w/newer"), '"format":1', '"format":99')
+    edit_journal(train("w/newer"), '"format":2', '"format":99')
     Path("file").touch()
     train("w/sound", [StoreBackend(store="file/store")], timeout=0)
     result = hookline("sync", "w", "--set", "store.store=fixed")

@@ -56,8 +56,7 @@ def test_a_name_is_no_formula_in_csv(name):
     [
         (["absent"], "absent does not exist"),
         ([SAMPLES / "by_epoch.log.json"], "is a file, .* `hookline import`"),
-        (["store"], "`hookline ui` opens a store"),
-        (["memory://a/b"], "^memory://a/b is no work dir"),
+        (["memory://a/b"], "^there is no store at memory://a/b"),
         (["work", "-o", "new/"], "such as new/runs.csv"),
         (["work", "-o", "store/hookline-store.json/x.csv"], "hookline-store.json is not a folder"),
     ],

@@ -13,7 +13,8 @@ import psutil
 
 from loggers.delivery.backlog import backlog
 from loggers.events import Pause
-from loggers.journal.reader import last_event, newest_run
+from loggers.journal.attempts import newest_run
+from loggers.journal.reader import last_event
 from tests.support.loopback import wait_until
 
 SCRIPT = Path(__file__).with_name("trainer_script.py")

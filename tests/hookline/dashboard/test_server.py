@@ -174,7 +174,7 @@ def test_a_checkpoint_shows_the_validation_that_followed_it(serve):
 
 def test_superseded_media_is_left_out(serve):
     write_run("work", "a", [Text(name="t", mode="val", step=step, text="old") for step in (1, 9)])
-    write_run("work", "a", [*training(6, 5), Text(name="t", mode="val", step=7, text="new")])
+    write_run("work", "a", [*training(6, 7), Text(name="t", mode="val", step=7, text="new")])
     client = serve("work")
     [texts] = client.get("/api/media?run=a").json()["a"]
     assert texts["steps"] == [1, 7]
@@ -185,7 +185,7 @@ def test_one_bad_run_does_not_hide_the_others(serve):
     damaged = write_run("work", "a", training()).journal(1)
     damaged.write_bytes(damaged.read_bytes().replace(b'"step":7,', b'"step":?,'))
     newer = write_run("work", "b", []).journal(1)
-    newer.write_bytes(newer.read_bytes().replace(b'"format":1', b'"format":99'))
+    newer.write_bytes(newer.read_bytes().replace(b'"format":2', b'"format":99'))
     gone = write_run("work", "c", training())
     client = serve("work")
     listing = table(client)

@@ -25,6 +25,7 @@ def test_the_latest_value_that_no_resume_superseded_stands(first, later):
             events = []
             if resumed_at is not None:
                 events.append(Resume(step=resumed_at))
+            if resumed_at is not None and rows:
                 expected = {key: value for key, value in expected.items() if key[1] <= resumed_at}
             for step, names in rows:
                 serial += 1

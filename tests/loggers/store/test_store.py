@@ -38,9 +38,12 @@ def test_the_summary_follows_a_run():
 def test_the_summary_leaves_out_what_a_resume_superseded():
     first = StoreRun("store")
     first.write(Scalars(mode="val", step=4, values={"kept": 1}), Scalars(mode="val", step=9, values={"x": 1}))
-    StoreRun("store", attempt=2).write(Resume(step=5, parent=1))
+    second = StoreRun("store", attempt=2)
+    second.write(Resume(step=5, parent=1))
+    assert Store("store").run("alpha").last_step == 9
+    second.losses([6])
     summary = Store("store").run("alpha")
-    assert (summary.last_step, summary.last_values) == (5, {"val/kept": 1})
+    assert (summary.last_step, summary.last_values) == (6, {"val/kept": 1, "train/loss": 6})
 
 
 def test_equal_bytes_are_stored_once_and_tags_move():
@@ -146,7 +149,7 @@ def test_reading_creates_nothing():
 def test_a_newer_format_is_refused():
     StoreRun("store")
     assert is_store("store")
-    Path("store/hookline-store.json").write_text('{"format": 2}')
+    Path("store/hookline-store.json").write_text('{"format": 3}')
     with pytest.raises(FormatError, match="Upgrade hookline"):
         Store("store")
     with pytest.raises(BlockedError, match="Upgrade hookline"):

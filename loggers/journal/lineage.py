@@ -1,0 +1,314 @@
+"""Which attempts make up which run, and what each of them supersedes.
+
+Every reader, the store, `pull` and `gc` ask here. Nothing in it reads a clock or a file.
+
+    attempt 1   1 ......... 83   killed
+    attempt 2          81 ....... 200   finished: supersedes steps 81 to 83
+    attempt 3               161 .. 180  from another work dir: a branch, since the line above has finished
+    a guest       40    80              never trained, so it only adds its values
+"""
+
+from __future__ import annotations
+
+import graphlib
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from loggers.errors import ArgumentError, FormatError
+from loggers.events import Edit, Origin, Status
+
+
+class AttemptFacts(msgspec.Struct, kw_only=True):
+    """What a journal or a store tells of one start, resume or attachment."""
+
+    run: str
+    number: int
+    name: str
+    started: float
+    uid: str = ""
+    home: str = ""
+    """The uid of the first attempt in its folder. It stands for the work dir, wherever that is moved."""
+    folder: str = ""
+    origin: Origin | None = None
+    tags: dict[str, str] = {}
+    status: Status = "running"
+    error: str = ""
+    heard: float = 0.0
+    """When it last gave a sign of life."""
+    resumed_step: int | None = None
+    parent: int | None = None
+    branches: bool = False
+    is_guest: bool = False
+    """It goes on from another attempt and has not trained."""
+    last_step: int | None = None
+    in_order: bool = False
+    edit: Edit | None = None
+    arrival: int | None = None
+    """How many of the run's attempts the store had before this one."""
+
+
+A = TypeVar("A", bound=AttemptFacts)
+
+
+class Span(NamedTuple):
+    """The steps of one attempt that count: up to `last`, but for those above `hole[0]` and up to `hole[1]`."""
+
+    last: float
+    hole: tuple[float, float] = (inf, inf)
+
+    def holds(self, step: Any) -> Any:
+        """Takes a step, or an array of them."""
+        return (step <= self.last) & ((step <= self.hole[0]) | (step > self.hole[1]))
+
+
+WHOLE, NOTHING = Span(inf), Span(-inf)
+
+
+def branch_id(run: str, uid: str) -> str:
+    return f"{run}.{uid}"
+
+
+def recorded_id(run_id: str) -> str:
+    """The id under which the attempts of a run, or of an accidental branch of it, are recorded."""
+    return run_id.rpartition(".")[0] or run_id
+
+
+@dataclass(eq=False)
+class Line(Generic[A]):
+    """One run as readers show it. An accidental branch is a line of its own."""
+
+    id: str
+    parent: tuple[str, int] | None
+    attempts: list[A] = field(default_factory=list)
+    """Those that trained, oldest first."""
+    guests: list[A] = field(default_factory=list)
+    name: str = ""
+    status: Status = "running"
+    tags: dict[str, str] = field(default_factory=dict)
+    note: str = ""
+
+    @property
+    def tip(self) -> A:
+        return (self.attempts or self.guests)[-1]
+
+    @property
+    def started(self) -> float:
+        return (self.attempts or self.guests)[0].started
+
+    def numbered(self, number: int) -> A:
+        for attempt in reversed(self.attempts):
+            if attempt.number == number:
+                return attempt
+        known = ", ".join(str(attempt.number) for attempt in self.attempts)
+        raise ArgumentError(f"run {self.id} has no attempt {number} that trained. It has: {known or 'none'}.")
+
+
+class History(Generic[A]):
+    """All the attempts that were recorded under one run id, sorted into lines."""
+
+    def __init__(self, attempts: Iterable[A]) -> None:
+        self.attempts = {each.uid: each for each in sorted(attempts, key=_by_number)}
+        self.lines: list[Line[A]] = []
+        self._line_of: dict[str, Line[A]] = {}
+        self._parent_of: dict[str, A | None] = {}
+        for attempt in self.attempts.values():
+            self._parent_of[attempt.uid] = self._find_parent(attempt)
+        guests = [each for each in self.attempts.values() if each.is_guest]
+        edits = [(self.parent_of(guest), guest.edit) for guest in guests if guest.edit]
+        self._new_names = {edit.name for _, edit in edits}
+        self._closed_as = {of.uid: edit.status for of, edit in edits if of and edit.status}
+        for attempt in self._in_order():
+            self._place(attempt).attempts.append(attempt)
+        for guest in guests:
+            self._line_of[guest.uid] = line = self._line_before(guest) or self._new_line(guest.run, None)
+            line.guests.append(guest)
+        for line in self.lines:
+            self._describe(line)
+
+    def line(self, run_id: str) -> Line[A] | None:
+        return next((line for line in self.lines if line.id == run_id), None)
+
+    def line_of(self, attempt: AttemptFacts) -> Line[A]:
+        return self._line_of[attempt.uid]
+
+    def parent_of(self, attempt: AttemptFacts) -> A | None:
+        """The attempt that trained the weights which this one starts from."""
+        return self._parent_of[attempt.uid]
+
+    def at(self, origin: Origin) -> A | None:
+        """The attempt that trained up to `origin`."""
+        return self._nearest(self.attempts.values(), origin.uid, origin.attempt, origin.step)
+
+    def spans(self, tip: A, step: float = inf) -> dict[str, Span]:
+        """By uid, oldest first and guests last: what the curves are made of that lead up to `step` of `tip`."""
+        path = self._path(tip, step)
+        spans = {uid: Span(last) for uid, last in reversed(path.items())}
+        reach = {self._line_of[uid]: span.last for uid, span in spans.items()}
+        for line, last in reach.items():
+            for guest in line.guests:
+                # Up to the step that it started from, a guest's values are about weights that a resume may drop.
+                about = guest.origin.step if guest.origin else guest.resumed_step or 0
+                shared = self._shared_until(self.parent_of(guest), path)
+                spans[guest.uid] = Span(last, (shared, about)) if shared < about else Span(last)
+        return spans
+
+    def last_step(self, line: Line[A]) -> int | None:
+        """Where training stands, or None if it has not begun."""
+        for uid, last in self._path(line.tip).items():
+            if (step := self.attempts[uid].last_step) is not None:
+                return int(min(step, last))
+        return line.parent[1] if line.parent else None
+
+    def settings_order(self, line: Line[A]) -> list[A]:
+        """Whose configs make up the line's, each overriding those before it. So a guest can only add keys."""
+        trunk = (self.attempts[uid] for uid in reversed(self._path(line.tip)))
+        return [*line.guests, *(each for each in trunk if self.line_of(each) is not line), *line.attempts]
+
+    def _path(self, tip: A, last: float = inf) -> dict[str, float]:
+        """From `tip` back to the first attempt, the last step of each that counts."""
+        path: dict[str, float] = {}
+        attempt: A | None = tip
+        while attempt is not None:
+            path[attempt.uid] = last
+            last = min(last, inf if attempt.resumed_step is None else attempt.resumed_step)
+            attempt = self.parent_of(attempt)
+        return path
+
+    def _shared_until(self, attempt: A | None, path: dict[str, float]) -> float:
+        if attempt is None:
+            return inf
+        common = (min(last, path[uid]) for uid, last in self._path(attempt).items() if uid in path)
+        return next(common, -inf)
+
+    def _find_parent(self, attempt: A) -> A | None:
+        origin = attempt.origin or Origin(attempt.run, attempt.resumed_step or 0, attempt.parent or 0)
+        if origin.run != attempt.run:
+            return None
+        if origin.uid in self.attempts and self.attempts[origin.uid].number >= attempt.number:
+            raise FormatError(f"run {attempt.run} is damaged: its attempts go on from each other in a cycle")
+        earlier = [each for each in self.attempts.values() if each.number < attempt.number]
+        return self._nearest(earlier, origin.uid, origin.attempt, origin.step, attempt.home)
+
+    def _nearest(self, among: Iterable[A], uid: str, number: int, step: int, home: str = "") -> A | None:
+        """Format 1 names an attempt by its number alone, and the one that is named may be out of reach."""
+        if (named := self.attempts.get(uid)) is not None:
+            return self.parent_of(named) if named.is_guest else named
+
+        def likeness(each: A) -> tuple[bool, bool, bool, int, int, int]:
+            is_named, reach = each.number == number, each.last_step or 0
+            return (
+                is_named,
+                is_named and reach >= step,
+                each.home == home,
+                each.number,
+                each.arrival or 0,
+                reach,
+            )
+
+        return max((each for each in among if not each.is_guest), key=likeness, default=None)
+
+    def _in_order(self) -> list[A]:
+        """Each after its parent and after the earlier attempts of its folder.
+
+        Two resumes of one checkpoint in two folders know nothing of each other. A store knows which came first.
+        Without one, an attempt that died comes before one that finished, and that before one that runs.
+        """
+        trained = [each for each in self.attempts.values() if not each.is_guest]
+        by_arrival = all(each.arrival is not None for each in trained)
+
+        def rank(each: A) -> tuple[Any, ...]:
+            fate = {"finished": 1, "running": 2}.get(self._status(each), 0)
+            reach = (each.last_step or 0) * (-1 if fate == 1 else 1)
+            return (
+                by_arrival and each.arrival,
+                each.name != trained[0].name,
+                fate,
+                each.number,
+                reach,
+                each.uid,
+            )
+
+        graph: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+        newest_at: dict[str, A] = {}
+        for each in trained:
+            graph.add(each.uid, *(it.uid for it in (self.parent_of(each), newest_at.get(each.home)) if it))
+            newest_at[each.home] = each
+        graph.prepare()
+        ready: list[tuple[Any, ...]] = []
+        ordered = []
+        while graph.is_active():
+            for uid in graph.get_ready():
+                heapq.heappush(ready, rank(self.attempts[uid]))
+            ordered.append(self.attempts[uid := heapq.heappop(ready)[-1]])
+            graph.done(uid)
+        return ordered
+
+    def _place(self, attempt: A) -> Line[A]:
+        line, origin = self._line_before(attempt), attempt.origin
+        if attempt.branches or (line and self._harms_a_finished_run(attempt, line)):
+            parent = (line.id if line else attempt.run, attempt.resumed_step or 0)
+            line = self._new_line(branch_id(attempt.run, attempt.uid), parent)
+        elif line is None:
+            is_fork = origin is not None and origin.run != attempt.run
+            line = self._new_line(attempt.run, (origin.run, origin.step) if origin and is_fork else None)
+        self._line_of[attempt.uid] = line
+        return line
+
+    def _line_before(self, attempt: A) -> Line[A] | None:
+        parent = self.parent_of(attempt)
+        return self.line_of(parent) if parent else self.line(attempt.run)
+
+    def _new_line(self, run_id: str, parent: tuple[str, int] | None) -> Line[A]:
+        self.lines.append(line := Line[A](run_id, parent))
+        return line
+
+    def _harms_a_finished_run(self, attempt: A, line: Line[A]) -> bool:
+        """By renaming it, or by cutting its curves from another work dir. Extending it does no harm."""
+        names = {attempt.name} if attempt.name not in self._new_names else {it.name for it in line.attempts}
+        finished = [each for each in line.attempts if self._status(each) == "finished"]
+        if not (
+            foreign := [each for each in finished if each.name not in names or each.home != attempt.home]
+        ):
+            return False
+        if foreign[-1] is line.tip and line.tip.name not in names:
+            return True
+        before, after = self._path(line.tip), self._path(attempt)
+        return any(
+            after.get(each.uid, -inf) < min(before.get(each.uid, -inf), each.last_step or 0)
+            for each in foreign
+        )
+
+    def _status(self, attempt: A) -> Status:
+        has_no_end = attempt.status in ("running", "killed")
+        return self._closed_as.get(attempt.uid, attempt.status) if has_no_end else attempt.status
+
+    def _describe(self, line: Line[A]) -> None:
+        tip = line.tip
+        line.name, line.status = tip.name, self._status(tip)
+        if line.id != tip.run:
+            trunk = self.parent_of(first := line.attempts[0])
+            if trunk is None or trunk.name == tip.name:  # it only inherited the name
+                line.name = first.folder.rpartition("/runs/")[0].rpartition("/")[2] or tip.name
+        line.tags = {key: v for each in (*line.guests, *line.attempts) for key, v in each.tags.items()}
+        for guest in line.guests:
+            if edit := guest.edit:
+                if edit.name and tip.name in (guest.name, *self._new_names):
+                    line.name = edit.name
+                line.tags = {key: v for key, v in (line.tags | edit.tags).items() if v is not None}
+                line.note = line.note if edit.note is None else edit.note
+
+
+def histories(attempts: Iterable[A]) -> list[History[A]]:
+    by_run: dict[str, list[A]] = {}
+    for attempt in attempts:
+        by_run.setdefault(attempt.run, []).append(attempt)
+    return [History(each) for each in by_run.values()]
+
+
+def _by_number(attempt: AttemptFacts) -> tuple[int, int, str]:
+    return attempt.number, attempt.arrival or 0, attempt.uid

@@ -1,0 +1,241 @@
+"""Merges what several places hold into whole runs, and finds the journals that each is made of."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from msgspec.structs import replace
+
+from loggers._util import notices
+from loggers._util.homes import user_folder
+from loggers.errors import FormatError, RunNotFoundError
+from loggers.events import Origin
+from loggers.journal.attempts import LocalAttempt, read_attempts
+from loggers.journal.folder import RunFolder
+from loggers.journal.lineage import NOTHING, AttemptFacts, History, Line, Span
+from loggers.journal.origins import attempts_at, nearby_places, trusted_places
+from loggers.record.places import Copy, Listing, list_folders
+from loggers.store import Store, is_store
+
+
+class Source(NamedTuple):
+    """A journal, and which of its steps belong to a run."""
+
+    attempt: AttemptFacts
+    journal: Path
+    span: Span
+    is_trunk: bool
+    """It belongs to a run that this one was forked from."""
+
+
+@dataclass
+class Assembly:
+    sources: list[Source]
+    """Where two have a point at one step, the later one wins."""
+    parent: tuple[str, int] | None
+    missing: list[str]
+
+
+class Finder:
+    """An attempt names where it came from, so a run is whole even if only its newest place was given.
+
+    With `remote=False`, such a name is followed to a bucket only for a fork's trunk, when that is read.
+    """
+
+    def __init__(self, listings: Iterable[Listing], *, remote: bool = True) -> None:
+        self.errors: list[Exception] = []
+        self._remote = remote
+        self._copies: dict[str, dict[str, list[Copy]]] = {}
+        self._given: list[tuple[AttemptFacts, str | None]] = []
+        self._histories: dict[str, History[AttemptFacts]] = {}
+        self._visited: set[tuple[str, str]] = set()
+        self._mirrors: dict[tuple[str, str], dict[str, Path]] = {}
+        for listing in listings:
+            self.errors += listing.errors
+            self._given += [(copy.attempt, listing.only) for copy in listing.copies]
+            self._add(listing.copies)
+
+    def runs(self) -> list[FoundRun]:
+        """Each run that has an attempt in the listings, in their order. A damaged one goes to `errors`."""
+        runs: dict[str, FoundRun] = {}
+        damaged: dict[str, Exception] = {}
+        for attempt, only in self._given:
+            try:
+                if (run := self.run_of(attempt)).id == (only or run.id):
+                    runs.setdefault(run.id, run)
+            except FormatError as error:
+                damaged[attempt.run] = error
+        self.errors += damaged.values()
+        return list(runs.values())
+
+    def run_of(self, attempt: AttemptFacts) -> FoundRun:
+        history = self.history(attempt.run)
+        return FoundRun(self, history, history.line_of(attempt))
+
+    def history(self, run_id: str) -> History[AttemptFacts]:
+        if run_id not in self._histories:
+            copies, followed = self._copies.setdefault(run_id, {}), set[str]()
+            while unfollowed := copies.keys() - followed:
+                followed |= unfollowed
+                for copy in [copy for uid in unfollowed for copy in copies[uid]]:
+                    if (origin := copy.attempt.origin) and origin.run == run_id:
+                        self.follow(copy, origin, self._remote)
+            self._histories[run_id] = History(map(_merged, copies.values()))
+        return self._histories[run_id]
+
+    def copies(self, attempt: AttemptFacts) -> list[Copy]:
+        return self._copies[attempt.run][attempt.uid]
+
+    def follow(self, copy: Copy, origin: Origin, remote: bool) -> None:
+        """Look for the attempt that `copy` started from, until it is known."""
+        if self._knows(origin):
+            return
+        first = [copy.store.url] if copy.store else nearby_places(cast(LocalAttempt, copy.attempt), origin)
+        for place in (*first, *trusted_places(origin)):
+            if (place, origin.run) not in self._visited and (remote or "://" not in place):
+                self._visited.add((place, origin.run))
+                try:
+                    self._add(_copies_at(place, origin.run))
+                except Exception as error:  # each fsspec driver has its own classes
+                    notices.warn(f"run {origin.run} cannot be read from {place}: {notices.describe(error)}")
+                if self._knows(origin):
+                    return
+
+    def journal(self, attempt: AttemptFacts) -> Path:
+        """One that only a store has is copied into the user's cache."""
+        best = max(self.copies(attempt), key=_fullness)
+        if best.store is None:
+            return Path(cast(LocalAttempt, best.attempt).journal)
+        mirrored = self._mirrors.setdefault((best.store.url, attempt.run), {})
+        if attempt.uid not in mirrored:
+            run_id = History(best.store.attempts(attempt.run)).line_of(attempt).id
+            folder = RunFolder(best.store.mirror(run_id, user_folder("cache") / ".mirrors", trunk=False))
+            mirrored |= {each.uid: Path(each.journal) for each in read_attempts(folder)}
+        return mirrored[attempt.uid]
+
+    def _knows(self, origin: Origin) -> bool:
+        known = self._copies.get(origin.run, {})
+        if origin.uid:
+            return origin.uid in known
+        return any(copies[0].attempt.number == origin.attempt for copies in known.values())
+
+    def _add(self, copies: Iterable[Copy]) -> None:
+        for copy in copies:
+            self._copies.setdefault(copy.attempt.run, {}).setdefault(copy.attempt.uid, []).append(copy)
+            self._histories.pop(copy.attempt.run, None)
+
+
+@dataclass(frozen=True)
+class FoundRun:
+    """A run whose points have not been read. `line` has its name, status, tags, note and attempts."""
+
+    finder: Finder
+    history: History[AttemptFacts]
+    line: Line[AttemptFacts]
+
+    @property
+    def id(self) -> str:
+        return self.line.id
+
+    @property
+    def step(self) -> int:
+        return self.history.last_step(self.line) or 0
+
+    @property
+    def heard(self) -> float:
+        """When its trainer last gave a sign of life, in any of its places."""
+        return max(copy.attempt.heard for copy in self.finder.copies(self.line.tip))
+
+    @property
+    def folders(self) -> list[RunFolder]:
+        """The local folders of its own attempts: the newest one's first, and those of guests last."""
+        attempts = (copy.attempt for copy in self._own_copies())
+        return list({each.run_folder: None for each in attempts if isinstance(each, LocalAttempt)})
+
+    @property
+    def stores(self) -> list[Store]:
+        return list({copy.store.url: copy.store for copy in self._own_copies() if copy.store}.values())
+
+    @property
+    def revision(self) -> str:
+        """Changes whenever the run does, or a parent of it that is listed."""
+        origin = (self.line.attempts or self.line.guests)[0].origin
+        histories = [self.history, *([self.finder.history(origin.run)] if origin else [])]
+        facts = [
+            (each.uid, each.status, getattr(each, "size", None), getattr(each, "seq", None))
+            for history in histories
+            for each in history.attempts.values()
+        ]
+        return hashlib.sha256(repr([self.id, facts]).encode()).hexdigest()[:12]
+
+    def assemble(self, attempt: int | None = None) -> Assembly:
+        """With `attempt`, as the run stood when that one ended."""
+        line, history = self.line, self.history
+        tip = line.tip if attempt is None else line.numbered(attempt)
+        assembly, spans, seen = Assembly([], line.parent, []), history.spans(tip), {tip.run}
+        superseded = [each for each in line.attempts if each.uid not in spans and attempt is None]
+        assembly.sources += [Source(each, self.finder.journal(each), NOTHING, False) for each in superseded]
+        while True:
+            attempts = [history.attempts[uid] for uid in spans]
+            assembly.sources[:0] = [
+                Source(each, self.finder.journal(each), spans[each.uid], history.line_of(each) is not line)
+                for each in attempts
+            ]
+            if (origin := (root := attempts[0]).origin) is None:
+                return assembly
+            if origin.run != root.run:
+                if origin.run in seen:
+                    raise FormatError(f"run {self.id} is damaged: it is forked from {origin.run} in a cycle")
+                seen.add(origin.run)
+                for copy in self.finder.copies(root):
+                    self.finder.follow(copy, origin, remote=True)
+            history = self.finder.history(origin.run)
+            if origin.run == root.run or (start := history.at(origin)) is None:
+                assembly.missing.append(
+                    f"run {self.id} goes on from step {origin.step} of {origin.run}, which is out of reach, so "
+                    "its earlier points are missing. Give that run's work dir or store as well."
+                )
+                return assembly
+            if root in line.attempts:
+                assembly.parent = history.line_of(start).id, origin.step
+            spans = history.spans(start, min(origin.step, spans[root.uid].last))
+
+    def _own_copies(self) -> Iterator[Copy]:
+        for attempt in (*reversed(self.line.attempts), *self.line.guests):
+            yield from self.finder.copies(attempt)
+
+
+def run_in(folder: RunFolder) -> FoundRun:
+    """The run that began in a folder or, if it began elsewhere, the one that last trained in it."""
+    listing = list_folders([folder.main])
+    if listing.errors:
+        raise listing.errors[0]
+    own = [copy.attempt for copy in listing.copies if cast(LocalAttempt, copy.attempt).run_folder == folder]
+    if not own:
+        raise RunNotFoundError(f"{folder.path} holds no journal")
+    return Finder([listing]).run_of(min(own, key=lambda each: (each.number > 1, each.is_guest, -each.number)))
+
+
+def _copies_at(place: str, run_id: str) -> list[Copy]:
+    if ("://" in place or os.path.isdir(place)) and is_store(place):
+        store = Store(place)
+        return [Copy(attempt, store) for attempt in store.attempts(run_id)]
+    return [Copy(attempt) for attempt in attempts_at([place], run_id)]
+
+
+def _fullness(copy: Copy) -> tuple[bool, int, bool, bool, int]:
+    """A journal has every step and is never behind, unless it was copied while the run went on."""
+    attempt, is_local = copy.attempt, copy.store is None
+    has_ended = attempt.status not in ("running", "killed")
+    is_whole = is_local and attempt.status != "killed"
+    return is_whole, attempt.last_step or 0, has_ended, is_local, getattr(attempt, "size", 0)
+
+
+def _merged(copies: list[Copy]) -> AttemptFacts:
+    arrivals = [copy.attempt.arrival for copy in copies if copy.attempt.arrival is not None]
+    return replace(max(copies, key=_fullness).attempt, arrival=min(arrivals, default=None))

@@ -1,0 +1,131 @@
+"""Turns `resume=` and `fork=` into the point in a run's history that they mean, and refuses what has none."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from loggers._util import notices
+from loggers._util.jsonable import clean
+from loggers.errors import ArgumentError, RunNotFoundError
+from loggers.events import Checkpoint, Origin, Start
+from loggers.journal.attempts import LocalAttempt, read_family
+from loggers.journal.folder import RUNS, RunFolder, find_runs, is_safe_name
+from loggers.journal.lineage import AttemptFacts, History, Line
+from loggers.journal.origins import attempts_at, signature_of, trusted_places
+from loggers.journal.reader import find_events, last_rows
+
+ResumeArgument = bool | str | Mapping[str, Any] | None
+ForkArgument = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+def state_of(start: Start, step: int) -> dict[str, Any]:
+    """Plain data for a checkpoint. It says where the run is, for an evaluation or a fork in another place."""
+    stores = [each.options["store"] for each in start.destinations if each.backend == "store"]
+    places = [start.folder, *stores]
+    state = {"run": start.run, "name": start.name, "attempt": start.attempt, "step": step, "uid": start.uid}
+    return state | {"places": places, "signature": signature_of(places)}
+
+
+def origin_in(state: Mapping[str, Any], argument: str, work_dir: Path | None = None) -> Origin:
+    """A state from release 1 names no place, so its run is looked for in `work_dir` and beside it."""
+    try:
+        origin = msgspec.convert({**state, "step": int(state.get("step", 0))}, Origin, strict=False)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"{argument} must be a run's state_dict(): {error}") from error
+    if not is_safe_name(origin.run):
+        raise ArgumentError(f"{argument} must be a run's state_dict(): {origin.run!r} is no run's id")
+    places = trusted_places(origin)
+    if work_dir is not None and "places" not in state:
+        places = [clean(str(path)) for path in work_dir.parent.glob(f"*/{RUNS}/{origin.run}")]
+    return replace(origin, places=places)
+
+
+def end_of(history: History[Any], line: Line[Any], places: Sequence[str] = ()) -> Origin:
+    """The point at which a run stands now."""
+    return _origin_at(line.tip, history.last_step(line) or 0, places)
+
+
+def fork_origin(fork: ForkArgument, work_dir: Path) -> Origin:
+    from loggers.store import is_reference
+
+    if isinstance(fork, Mapping):
+        if "step" not in fork:
+            raise ArgumentError("fork needs a step: pass the whole state_dict() that the checkpoint holds")
+        return _checked(origin_in(fork, "fork", work_dir))
+    if not isinstance(fork, str | os.PathLike):
+        raise ArgumentError(
+            f"fork must be a state_dict(), a checkpoint or a store:// reference, not {fork!r}"
+        )
+    return _in_store(str(fork)) if is_reference(fork) else _of_file(Path(os.path.abspath(fork)))
+
+
+def _origin_at(attempt: AttemptFacts, step: int, places: Sequence[str]) -> Origin:
+    here = [clean(str(attempt.run_folder.path))] if isinstance(attempt, LocalAttempt) else []
+    return Origin(attempt.run, step, attempt.number, attempt.uid, [*here, *places])
+
+
+def _in_store(reference: str) -> Origin:
+    from loggers._util.secrets import redact_text
+    from loggers.store.references import find_reference
+    from loggers.store.snapshots import owner_of
+
+    store, snapshot = find_reference(reference)
+    attempt = owner_of(snapshot, History(store.attempts(snapshot.run)))
+    return _origin_at(
+        attempt, snapshot.step, [*filter(os.path.isabs, [attempt.folder]), redact_text(store.url)]
+    )
+
+
+def _of_file(path: Path) -> Origin:
+    """The run that announced this checkpoint last, in a work dir above it."""
+    for work_dir in (folder for folder in path.parents if (folder / RUNS).is_dir()):
+        name = clean(str(path.relative_to(work_dir)))
+        found = [
+            (checkpoint, attempt)
+            for folder in find_runs(work_dir / RUNS)
+            for attempt in read_family(folder)
+            for checkpoint in find_events(Path(attempt.journal), Checkpoint)
+            if checkpoint.path == name
+        ]
+        if found:
+            checkpoint, attempt = max(found, key=lambda pair: pair[0].time)
+            return _origin_at(attempt, checkpoint.step, [])
+    raise RunNotFoundError(
+        f"fork: no run has logged the checkpoint {path}. Pass the run's state_dict() instead."
+    )
+
+
+def _checked(origin: Origin) -> Origin:
+    if origin.step < 0:
+        raise ArgumentError(f"fork: run {origin.run} never reached step {origin.step}")
+    if parent := History(attempts_at(origin.places, origin.run)).at(origin):
+        if origin.step > (reach := _furthest_possible(parent)):
+            raise ArgumentError(
+                f"fork: run {origin.run} never reached step {origin.step}. It came no further than {reach}."
+            )
+    elif others := [
+        place for place in origin.places if os.path.isdir(place) and RunFolder(Path(place)).attempts()
+    ]:
+        raise RunNotFoundError(f"fork: there is no run {origin.run!r}; {others[0]} holds another")
+    elif not any("://" in place or os.path.isdir(place) for place in origin.places):
+        notices.warn(
+            f"run {origin.run} is out of reach, so this fork's curves start at step {origin.step} "
+            "unless a reader is given both"
+        )
+    return origin
+
+
+def _furthest_possible(attempt: LocalAttempt) -> float:
+    """A run that logs every 100 steps may have made 99 more than its journal shows."""
+    journal = Path(attempt.journal)
+    steps = sorted({attempt.resumed_step or 0, *(row.step for row in last_rows(journal))})
+    if len(steps) < 2:
+        return float("inf")
+    saved = (checkpoint.step for checkpoint in find_events(journal, Checkpoint))
+    return max(2 * steps[-1] - steps[-2], attempt.last_step or 0, *saved)
