@@ -5,6 +5,7 @@ A tag is `<mode>/<name>`, or a schedule's: `learning_rate` or `momentum`, with a
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from itertools import count
@@ -53,6 +54,7 @@ def mode_of(word: str) -> str:
     return "test" if word == "testing" else _MODES.get(word, word)
 
 
+@functools.lru_cache(maxsize=16384)
 def to_tag(name: str, mode: str = "train") -> str:
     """The tag for a foreign name. `mode` is for a name that states none."""
     if schedule := _schedule_tag(name):

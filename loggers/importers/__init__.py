@@ -1,4 +1,4 @@
-"""Turns mmcv, mmengine and TensorBoard logs into runs."""
+"""Turns other tools' logs into runs."""
 
 from loggers.importers.batch import Imported, import_logs
 

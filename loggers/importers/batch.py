@@ -6,8 +6,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,19 +15,15 @@ import msgspec
 from loggers._util import notices
 from loggers._util.jsonable import clean, to_plain
 from loggers._util.secrets import redact, redact_text
-from loggers.errors import ArgumentError, FormatError, HooklineError, RunNotFoundError, require
-from loggers.events import Config, End, Plan, Scalars, Text
+from loggers.errors import ArgumentError, HooklineError
+from loggers.events import Config, End, Scalars, Text
 from loggers.importers.draft import Draft
-from loggers.importers.lines import read_lines
-from loggers.importers.mmcv import read_mmcv
-from loggers.importers.mmengine import is_mmengine, read_mmengine
+from loggers.importers.sources import read_all
 from loggers.journal.codec import encode
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import last_event, read_starts
 from loggers.journal.writer import JournalWriter, run_folder
 from loggers.record.choose import Paths, as_list
-
-_EVENT_FILE_MARK = b"brain.Event:"
 
 
 @dataclass(frozen=True)
@@ -43,16 +38,24 @@ class Imported:
 
 
 def import_logs(
-    paths: Paths, out: str | os.PathLike[str], *, name: str | None = None, steps_per_epoch: int | None = None
+    paths: Paths,
+    out: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    steps_per_epoch: int | None = None,
+    experiment: str | None = None,
 ) -> list[Imported]:
-    """Make runs in the work dir `out` from log files, or from the logs found in folders."""
+    """Make runs in the work dir `out` from log files, the logs found in folders, or MLflow's URIs.
+
+    `experiment` chooses one of MLflow's experiments by name.
+    """
     if steps_per_epoch is not None and (type(steps_per_epoch) is not int or steps_per_epoch < 1):
         raise ArgumentError(f"steps_per_epoch must be a positive integer, not {steps_per_epoch!r}")
     if os.path.isfile(out):
         raise ArgumentError(f"{out} is a file. The runs need a folder, which becomes their work dir.")
     try:
-        files = list({file.resolve(): file for path in as_list(paths) for file in _find(Path(path))}.values())
-        drafts = [draft for group in _read(files, steps_per_epoch) for draft in _named(group, name)]
+        groups = read_all(as_list(paths), steps_per_epoch, experiment)
+        drafts = [draft for group in groups for draft in _named(group, name)]
         imported = _save_all(drafts, Path(out))
     except OSError as error:
         if isinstance(error, HooklineError):
@@ -64,51 +67,6 @@ def import_logs(
         ):
             notices.warn(f"{draft.source}: {note}")
     return imported
-
-
-def _find(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise RunNotFoundError(f"{path} is neither a file nor a folder")
-    patterns = ("*.log.json", "*scalars.json", "*tfevents*")
-    found = sorted(file for pattern in patterns for file in path.rglob(pattern) if file.is_file())
-    if not (found := [file for file in found if file.stat().st_size]):
-        raise RunNotFoundError(f"{path} holds no log: no {', '.join(patterns)}")
-    return found
-
-
-def _read(files: Sequence[Path], steps_per_epoch: int | None) -> Iterator[list[Draft]]:
-    event_files = defaultdict(list)
-    for path in files:
-        with path.open("rb") as file:
-            start = file.read(64)
-        if not start:
-            raise FormatError(f"{path} is empty")
-        if _EVENT_FILE_MARK in start or ("tfevents" in path.name and not start.startswith(b"{")):
-            event_files[path.resolve().parent].append(path)
-        else:
-            yield _read_json(path, steps_per_epoch)
-    for together in event_files.values():
-        require("tensorboard", "importing event files")
-        require("google_crc32c", "importing event files", "google-crc32c")
-        from loggers.importers.tensorboard import read_tensorboard
-
-        drafts = read_tensorboard(together)
-        for draft in drafts if steps_per_epoch else ():  # event files know no epochs
-            draft.events.insert(0, Plan(time=draft.started, steps_per_epoch=steps_per_epoch))
-        yield drafts
-
-
-def _read_json(path: Path, steps_per_epoch: int | None) -> list[Draft]:
-    lines, torn = read_lines(path)
-    if not lines:
-        raise torn.error("it is cut short, and is the only one") if torn else FormatError(f"{path} is empty")
-    drafts = (read_mmengine if is_mmengine(lines) else read_mmcv)(path, lines, steps_per_epoch)
-    if torn:
-        drafts[-1].status = "killed"
-        drafts[-1].notes.append(f"line {torn.number} is cut short, and was left out")
-    return drafts
 
 
 def _named(drafts: list[Draft], name: str | None) -> list[Draft]:
@@ -124,6 +82,7 @@ def _named(drafts: list[Draft], name: str | None) -> list[Draft]:
 def _run_id(draft: Draft) -> str:
     """From the content, so that a log that is imported twice is one run, here and in a tracker."""
     digest = hashlib.sha256(msgspec.json.encode(draft.config, order="sorted"))
+    digest.update(draft.tags.get("mlflow_run", "").encode())
     for event in draft.events:
         digest.update(encode(event if draft.has_clock else msgspec.structs.replace(event, time=0.0)))
     return f"imported-{digest.hexdigest()[:16]}"

@@ -13,6 +13,12 @@ from loggers.events import Event, Status
 MAX_STEP = 2**53
 TIMESTAMP = re.compile(r"(\d{8}_\d{6})(_\d+)?")
 _UNTELLING = {"", "None", "scalars", "vis_data", "tf_logs", "tensorboard", "tb", "logs", "runs"}
+_UNTELLING |= {"metrics", "results", "summary", "log", "trainer_state"}
+_CHECKPOINT_FOLDER = re.compile(r"checkpoint-\d+")
+
+
+class NotALogError(FormatError):
+    """A file is of another kind than the logs that we read."""
 
 
 @dataclass
@@ -35,7 +41,10 @@ class Draft:
 def telling_name(folder: Path, *candidates: str) -> str:
     """The first candidate, or else the nearest folder, that says more than a date or `logs`."""
     names = (*candidates, *reversed(folder.absolute().parts[1:]))
-    return next((name for name in names if name not in _UNTELLING and not TIMESTAMP.fullmatch(name)), "run")
+    telling = (
+        n for n in names if not (n in _UNTELLING or TIMESTAMP.fullmatch(n) or _CHECKPOINT_FOLDER.fullmatch(n))
+    )
+    return next(telling, "run")
 
 
 def check_size(path: Path, limit: int) -> int:

@@ -11,13 +11,14 @@ from typing import Any
 
 from loggers._util.text import UNDECODED, decode
 from loggers.errors import FormatError
-from loggers.importers.draft import MAX_STEP, check_size
+from loggers.importers.draft import MAX_STEP, NotALogError, check_size
 
 MAX_FILE_BYTES = 256 << 20
 MAX_LINE_CHARACTERS = 4 << 20
 MAX_DEPTH = 32
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH}"
 
-_PADDING = " \t\n\0\x1a\ufeff"  # NULs are what a crash leaves; a BOM recurs where files were joined
+PADDING = " \t\n\0\x1a\ufeff"  # NULs are what a crash leaves; a BOM recurs where files were joined
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,9 +26,14 @@ class Line:
     path: Path
     number: int
     fields: dict[str, Any]
+    unit: str = "line"
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.number}"
 
     def error(self, problem: str) -> FormatError:
-        return FormatError(f"{self.path}, line {self.number}: {problem}")
+        return FormatError(f"{self.path}, {self.place}: {problem}")
 
     def count(self, key: str, default: int | None = None) -> int:
         """A step or an epoch."""
@@ -54,15 +60,25 @@ def read_text(path: Path) -> str:
         raise FormatError(f"{path}: the text is damaged ({error})") from error
 
 
-def read_lines(path: Path) -> tuple[list[Line], Line | None]:
+def entries_of(path: Path, entries: list[Any]) -> list[Line]:
+    """The objects of a JSON list, as if each had been a line."""
+    lines = [Line(path, number, fields, "entry") for number, fields in enumerate(entries, 1)]
+    for line in lines:
+        if not isinstance(entries[line.number - 1], dict):
+            raise NotALogError(f"{path}, {line.place}: it is no JSON object, as the rows of a log are")
+        _check_depth(line, line.fields.values())
+    return lines
+
+
+def read_lines(path: Path, whole: str) -> tuple[list[Line], Line | None]:
     """The whole lines and, if the last one is cut short, that one."""
     lines: list[Line] = []
     torn = None
-    for number, raw in enumerate(read_text(path).split("\n"), 1):
+    for number, raw in enumerate(whole.split("\n"), 1):
         line = Line(path, number, {})
         if len(raw) > MAX_LINE_CHARACTERS:
             raise line.error(f"it is longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-        if text := raw.strip(_PADDING):
+        if text := raw.strip(PADDING):
             if torn:
                 raise torn.error("it is cut short, and more follows. Each line must be one JSON object.")
             if _parse(text, line):
@@ -75,10 +91,9 @@ def read_lines(path: Path) -> tuple[list[Line], Line | None]:
 def _parse(text: str, line: Line) -> bool:
     """Fill `line`. False if the text is only the beginning of an object."""
     if not text.startswith("{"):
-        raise line.error(f"expected a JSON object, as in an mmcv or mmengine log, and found {text[:40]!r}")
+        raise line.error(f"expected a JSON object, and found {text[:40]!r}")
     try:
         line.fields.update(_decoder.decode(text))
-        _check_depth(line.fields.values(), MAX_DEPTH - 1)
     except json.JSONDecodeError as error:
         ran_out = error.pos == len(text) or error.msg.startswith("Unterminated") or not text.endswith("}")
         if ran_out and error.msg != "Extra data":
@@ -87,18 +102,19 @@ def _parse(text: str, line: Line) -> bool:
     except ValueError as error:
         raise line.error(str(error)) from error
     except RecursionError as error:
-        raise line.error(f"it is nested deeper than the limit of {MAX_DEPTH}") from error
+        raise line.error(_TOO_DEEP) from error
+    _check_depth(line, line.fields.values())
     if not text.isascii() and UNDECODED.search(text):
         raise line.error("it is not UTF-8. Save the file as UTF-8.")
     return True
 
 
-def _check_depth(values: Iterable[Any], levels: int) -> None:
+def _check_depth(line: Line, values: Iterable[Any], levels: int = MAX_DEPTH - 1) -> None:
     for value in values:
         if isinstance(value, dict | list):
             if not levels:
-                raise RecursionError
-            _check_depth(value.values() if isinstance(value, dict) else value, levels - 1)
+                raise line.error(_TOO_DEEP)
+            _check_depth(line, value.values() if isinstance(value, dict) else value, levels - 1)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

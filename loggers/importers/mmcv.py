@@ -7,11 +7,12 @@ from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from loggers.errors import FormatError
+from loggers._util.jsonable import clean
+from loggers._util.metric_names import mode_of
 from loggers.events import Plan
-from loggers.importers.draft import Draft, telling_name
+from loggers.importers.draft import Draft, NotALogError, telling_name
 from loggers.importers.lines import Line
-from loggers.importers.rows import Row, fill, make_row, mode_name
+from loggers.importers.rows import Row, fill, make_row
 
 _POSITION = ("mode", "epoch", "iter")
 
@@ -23,9 +24,7 @@ def read_mmcv(path: Path, lines: list[Line], steps_per_epoch: int | None) -> lis
         and not path.name.lower().endswith(".log.json")
         and not any("env_info" in h.fields for h in headers)
     ):
-        raise FormatError(
-            f"{path}, line 1: no row has an 'iter' or a 'step', so it is no mmcv or mmengine log"
-        )
+        raise NotALogError(f"{path}: no row has an 'iter', a 'step' or an 'epoch', so it is no training log")
     misplaced = _misplaced_evaluations([row for row in rows if row.trains])
     drafts = []
     after = 0
@@ -59,7 +58,7 @@ def _headers_and_rows(lines: list[Line]) -> tuple[list[Line], list[Row]]:
         mode = fields.get("mode", "train" if any("loss" in key for key in fields) else "val")
         if not isinstance(mode, str) or not mode.strip():
             raise line.error(f"'mode' must be a word such as train or val, and is {mode!r:.60}")
-        rows.append(make_row(line, mode_name(mode), "iter", _POSITION))
+        rows.append(make_row(line, clean(mode_of(mode)), "iter", _POSITION))
     return headers, rows
 
 

@@ -11,8 +11,10 @@ from loggers.importers.rows import Row, fill, make_row
 _POSITION = ("step", "iter", "epoch")
 
 
-def is_mmengine(lines: list[Line]) -> bool:
-    return any("step" in line.fields for line in lines) and not any("mode" in line.fields for line in lines)
+def is_mmengine(path: Path, lines: list[Line]) -> bool:
+    keys = {key for line in lines for key in line.fields}
+    has_its_marks = "iter" in keys or "data_time" in keys or path.name.endswith("scalars.json")
+    return "step" in keys and "mode" not in keys and has_its_marks
 
 
 def read_mmengine(path: Path, lines: list[Line], steps_per_epoch: int | None) -> list[Draft]:

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from loggers._util.jsonable import clean
+from loggers._util.metric_names import is_schedule, to_tag
 from loggers.events import Scalars, Text
 from loggers.importers.draft import MAX_STEP, TIMESTAMP, Draft
 from loggers.importers.lines import Line, as_number
-
-# `lr/head` is a flattened dict, `head.lr` and `base_lr` are mmengine's, and `learning_rate/head` is ours.
-_SCHEDULE = re.compile(
-    r"(?:(?P<owner>.+)\.|(?P<base>base)_)?(?P<kind>lr|learning_rate|momentum)(?P<group>/.+)?"
-)
-_MODES = {"training": "train", "validation": "val", "valid": "val", "eval": "val"}
 
 
 @dataclass(slots=True)
@@ -39,43 +33,35 @@ class Row:
         return self.mode == "train" and bool(self.values or self.schedule)
 
 
-def mode_name(text: str) -> str:
-    name = clean(text.strip().lower())
-    return _MODES.get(name, name)
-
-
 def make_row(line: Line, mode: str, counter: str, position_keys: Iterable[str]) -> Row:
     epoch = None if line.fields.get("epoch") is None else line.count("epoch")
     row = Row(line, mode, epoch, line.count(counter))
     content = {key: value for key, value in line.fields.items() if key not in position_keys}
-    for key, value in _flatten(content):
-        number = as_number(value)
-        if match := _SCHEDULE.fullmatch(key):
-            if number is None:
-                raise line.error(f"{key!r} must be a number, and is {value!r:.60}")
-            parts = [
-                "momentum" if match["kind"] == "momentum" else "learning_rate",
-                match["owner"] or match["base"],
-            ]
-            row.schedule["/".join(filter(None, parts)) + (match["group"] or "")] = number
-        elif number is not None:
-            row.values[key.removeprefix(f"{mode}/")] = number
+    for key, value in flatten(content):
+        number, tag = as_number(value), to_tag(key)
+        if number is None and key in ("lr", "learning_rate", "momentum"):
+            raise line.error(f"{key!r} must be a number, and is {value!r:.60}")
+        if number is None:
+            row.texts[key] = as_text(value)
+        elif is_schedule(tag) and tag not in row.schedule:
+            row.schedule[tag] = number
         else:
-            row.texts[key] = clean(value) if isinstance(value, str) else json.dumps(value)
+            row.values[key.removeprefix(f"{mode}/")] = number
     return row
 
 
-def _flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def as_text(value: Any) -> str:
+    return clean(value) if isinstance(value, str) else json.dumps(value)
+
+
+def flatten(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in fields.items():
-        if isinstance(value, list) and _SCHEDULE.fullmatch(prefix + key):  # one for each param group
+        if isinstance(value, list) and is_schedule(to_tag(prefix + key)):  # one for each param group
             value = value[0] if len(value) == 1 else {str(group): item for group, item in enumerate(value)}
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}/")
-        else:
-            yield (
-                clean(prefix + key),
-                math.nan if value is None else value,
-            )  # jq and browsers save NaN as null
+            yield from flatten(value, f"{prefix}{key}/")
+        else:  # jq and browsers save NaN as null
+            yield clean(prefix + key), math.nan if value is None else value
 
 
 def fill(draft: Draft, rows: list[Row]) -> None:

@@ -193,7 +193,7 @@ def test_files_that_are_no_logs_are_refused():
     cases = {
         "empty.log.json": "is empty",
         "huge.log.json": "limit for such a log is 256 MiB",
-        log_of({"name": "x"}, name="package.json"): "no mmcv or mmengine log",
+        log_of({"name": "x"}, name="package.json"): "no training log",
         "absent": "neither a file nor a folder",
     }
     for path, message in cases.items():

@@ -109,3 +109,65 @@ def test_a_given_epoch_length_gives_an_epoch_axis():
     write_losses("tb", (1, 2, 3, 4), 1)
     [run] = import_logs("tb", "out", steps_per_epoch=2)
     assert make_axis(read_run(run.path), "epoch").place([4]).tolist() == [2]
+
+
+@pytest.mark.parametrize("first", [range(10, 500, 10), range(0, 500, 10), range(10, 100, 10)])
+def test_fresh_trainings_that_log_at_other_intervals_are_runs_of_their_own(first):
+    trainings = [first, range(100, 400, 100), range(100, 600, 100)]
+    for value, steps in enumerate(trainings):
+        write_losses("tb", steps, value)
+    assert [run.scalars("train/loss")[0] for run in imported("tb")] == [list(steps) for steps in trainings]
+
+
+@pytest.mark.parametrize(
+    "trainings",
+    [
+        [range(0, 500, 100), range(100, 500, 100)],
+        [range(10, 500, 10), range(200, 600, 100)],
+        [(503, 521, 560, 571, 640, 655, 699), (530, 551, 580)],
+        [range(10, 100, 10), (50,)],
+    ],
+)
+def test_where_a_resume_is_in_doubt_every_point_is_kept(trainings, caplog):
+    for value, steps in enumerate(trainings):
+        write_losses("tb", steps, value)
+    assert [run.scalars("train/loss")[0] for run in imported("tb")] == [list(steps) for steps in trainings]
+    assert "every point is kept" in caplog.text
+
+
+def test_a_chain_of_resumes_is_one_run_and_counts_what_it_supersedes(caplog):
+    for value, steps in enumerate([(10,), (20, 30, 40, 50), (40, 50, 60), (70, 80)]):
+        write_losses("tb", steps, value)
+    [run] = imported("tb")
+    assert run.scalars("train/loss") == (list(range(10, 90, 10)), [0, 1, 1, 2, 2, 2, 3, 3])
+    assert "The 2 points that it supersedes" in caplog.text
+
+
+def test_keras_train_and_validation_folders_are_one_run_for_each_fit():
+    for fit in (1, 2):
+        with SummaryWriter("mnist/train") as train, SummaryWriter("mnist/validation") as validation:
+            for epoch in (0, 1):
+                train.add_scalar("epoch_loss", fit, epoch)
+                train.add_scalar("epoch_learning_rate", 0.5, epoch)
+                validation.add_scalar("epoch_loss", 10 * fit, epoch)
+    runs = imported("mnist")
+    assert [(run.name, run.scalars("val/epoch_loss")[1]) for run in runs] == [
+        ("mnist #1", [10, 10]),
+        ("mnist #2", [20, 20]),
+    ]
+    assert set(runs[0].keys()) == {"train/epoch_loss", "val/epoch_loss", "learning_rate"}
+
+
+def test_the_folders_of_add_scalars_join_their_run():
+    with SummaryWriter("tb") as writer:
+        writer.add_scalars("Loss", {"train": 1, "val": 2}, 1)
+    [run] = imported("tb")
+    assert (run.scalars("train/Loss")[1], run.scalars("val/Loss")[1]) == ([1], [2])
+
+
+def test_several_values_at_a_step_are_counted(caplog):
+    with SummaryWriter("tb") as writer:
+        for value in range(110):
+            writer.add_scalar("loss", value, value // 55)
+    assert imported("tb")[0].scalars("train/loss") == ([0, 1], [54, 109])
+    assert "108 earlier values were left out" in caplog.text

@@ -1,0 +1,184 @@
+"""Rows with a step or an epoch and a column for each metric, from CSV or JSON."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loggers._util.metric_names import is_schedule, mode_of, to_tag
+from loggers._util.text import decode
+from loggers.events import Plan
+from loggers.importers.draft import MAX_STEP, Draft, telling_name
+from loggers.importers.lines import Line, as_number
+from loggers.importers.resumes import into_runs
+from loggers.importers.rows import as_text, flatten
+from loggers.importers.series import Log, Point, fill
+
+_STEP = ("step", "global_step", "trainer/global_step", "_step", "steps", "iteration", "iter")
+_EPOCH = ("epoch", "epochs")
+_MODE = ("mode", "phase", "split", "stage")
+_MODES = ("train", "val", "test")
+_SETTINGS_FILES = ("hparams.yaml", "args.yaml", "opt.yaml")
+_MAX_SETTINGS_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class _Row:
+    line: Line
+    step: int
+    epoch: int | None
+    cells: dict[str, float | str]
+    has_fraction: bool = False
+    """Its epoch is the progress so far, as in Transformers' 0.5, 1.0, 1.5."""
+
+
+def _column(names: Iterable[str], wanted: Sequence[str]) -> str | None:
+    spelled = {name.lower().replace(" ", "_"): name for name in names}
+    return next((spelled[name] for name in wanted if name in spelled), None)
+
+
+def has_position(names: Iterable[str]) -> bool:
+    return _column(names, _STEP + _EPOCH) is not None
+
+
+def read_table(path: Path, lines: Sequence[Line], steps_per_epoch: int | None) -> list[Draft]:
+    names = {name: None for line in lines for name in line.fields}
+    step, epoch = _column(names, _STEP), _column(names, _EPOCH)
+    mode = _column(names, _MODE)
+    if mode and any(mode_of(str(line.fields.get(mode, "train"))) not in _MODES for line in lines):
+        mode = None
+    config = _settings_beside(path)
+    rows = []
+    for line in lines:
+        if step in line.fields or epoch in line.fields:
+            rows.append(_row(line, step, epoch, mode))
+        else:  # the arguments in front, or a summary at the end
+            config |= line.fields
+    caveat = _place(rows, steps_per_epoch, has_steps=step is not None)
+    modes = _default_modes(rows)
+    drafts: list[Draft] = []
+    for log in into_runs(_stretches(rows, modes, path.stat().st_mtime)):
+        draft = Draft(path, telling_name(path.parent, path.name.partition(".")[0]), config=dict(config))
+        if length := steps_per_epoch or (step is None):
+            draft.events.append(Plan(time=log.started, steps_per_epoch=int(length)))
+        if caveat:
+            draft.tags["steps"] = "estimated"
+            draft.notes += [] if drafts else [caveat]
+        fill(draft, log, modes)
+        drafts.append(draft)
+    return drafts
+
+
+def _row(line: Line, step: str | None, epoch: str | None, mode: str | None) -> _Row:
+    row = _Row(line, line.count(step or epoch or ""), None, {})
+    if epoch and line.fields.get(epoch) is not None:
+        progress = as_number(line.fields[epoch]) or 0.0
+        row.has_fraction = 0 < progress < MAX_STEP and not progress.is_integer()
+        row.epoch = math.ceil(progress) if row.has_fraction else line.count(epoch)
+    stated = mode_of(line.fields.get(mode or "", "train"))
+    for name, value in flatten({k: v for k, v in line.fields.items() if k not in (step, epoch, mode)}):
+        number = as_number(value)
+        row.cells[name if stated == "train" else f"{stated}/{name}"] = (
+            as_text(value) if number is None else number
+        )
+    return row
+
+
+def _place(rows: list[_Row], given: int | None, *, has_steps: bool) -> str | None:
+    """Count epochs from 1 and make the steps global. Returns a warning if that takes a guess."""
+    dated = [row for row in rows if row.epoch is not None]
+    # An evaluation before training has epoch 0 where the others count from 1, and its step is 0 too.
+    zeros = [row for row in dated if row.epoch == 0]
+    if any(row.has_fraction for row in dated):  # the first steps' epoch is rounded to 0.0
+        for row in zeros:
+            row.epoch = 1 if row.step else 0
+    elif zeros and (not has_steps or any(row.step or _trains(row) for row in zeros)):
+        for row in dated:
+            row.epoch = (row.epoch or 0) + 1
+    trains = [row for row in dated if _trains(row)]
+    turns = [(a, b) for a, b in pairwise(trains) if b.epoch == (a.epoch or 0) + 1]
+    caveat = None
+    if not has_steps:
+        for row in rows:
+            row.step = (row.epoch or 0) * (given or 1)
+        caveat = "it has no steps, so they count epochs. --steps-per-epoch turns them into iterations."
+    elif turns and all(b.step <= a.step for a, b in turns):  # the step is the batch's index in its epoch
+        longest = max(trains, key=lambda row: row.step)
+        if given and longest.step > given:
+            raise longest.line.error(f"its step is {longest.step}, so an epoch cannot have {given} steps")
+        length = given or longest.step + any(row.step == 0 for row in trains)
+        for row in dated:
+            row.step += max((row.epoch or 0) - 1, 0) * length
+        caveat = (
+            f"its steps restart each epoch, so they are estimated with {length} an epoch. "
+            "--steps-per-epoch makes them exact."
+        )
+    if (last := max(rows, key=lambda row: row.step, default=None)) and last.step >= MAX_STEP:
+        raise last.line.error(f"its step would be {last.step}, and the limit is 2**53")
+    return None if given else caveat
+
+
+def _trains(row: _Row) -> bool:
+    return any(to_tag(name).startswith("train/") for name in row.cells)
+
+
+def _default_modes(rows: Sequence[_Row]) -> dict[str, str]:
+    """Where evaluations have rows of their own, a name that is only ever in those is an evaluation too."""
+    seen: dict[str, set[str]] = defaultdict(set)
+    for names in {tuple(row.cells) for row in rows}:
+        stated = {to_tag(name, "?").partition("/")[0] for name in names}.intersection(_MODES)
+        for name in names:
+            if not is_schedule(to_tag(name)):
+                seen[name].add(min(stated) if len(stated) == 1 else "train")
+    if not any("train" in modes for modes in seen.values()):
+        return {}
+    return {name: min(modes) for name, modes in seen.items() if len(modes) == 1}
+
+
+def _stretches(rows: Sequence[_Row], modes: dict[str, str], time: float) -> list[Log]:
+    """Trainings append to one file. Another begins where the most frequent training metric goes back."""
+    uses = Counter(name for row in rows for name in row.cells)
+    trained = [name for name in uses if to_tag(name, modes.get(name, "train")).startswith("train/")]
+    leader = max(trained or uses, key=uses.__getitem__, default="")
+    steps = [row.step for row in rows if leader in row.cells]
+    is_one = len(set(steps)) == len(steps)  # in any order, as a spreadsheet may have sorted it
+    stretches: list[list[_Row]] = [[]]
+    reached = 0
+    for row in rows:
+        if leader in row.cells:
+            if row.step < reached and not is_one:
+                moved: list[_Row] = []  # such as an LR, which has its own row before the loss
+                while leader not in stretches[-1][-1].cells and stretches[-1][-1].step <= row.step:
+                    moved.insert(0, stretches[-1].pop())
+                stretches.append(moved)
+            reached = row.step
+        stretches[-1].append(row)
+    logs = []
+    for stretch in stretches:
+        logs.append(Log(f"what follows {stretch[0].line.place}" if stretch else "", time))
+        for row in stretch:
+            for name, content in row.cells.items():
+                logs[-1].add(name, row.step, Point(time, content, row.epoch))
+    return logs
+
+
+def _settings_beside(path: Path) -> dict[str, Any]:
+    """The arguments that Lightning, Ultralytics and timm save. What is not plain YAML is kept as text."""
+    for file in map(path.with_name, _SETTINGS_FILES):
+        if file.is_file() and file.stat().st_size <= _MAX_SETTINGS_BYTES:
+            text = ""
+            try:
+                text = decode(file.read_bytes())
+                if not any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):  # they multiply
+                    return dict(yaml.safe_load(text) or {})
+            except (yaml.YAMLError, TypeError, ValueError, RecursionError):
+                pass
+            return {file.name: text}
+    return {}
