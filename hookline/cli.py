@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from hookline.commands import demo, export, import_logs, plot, pull, runs, schedule, store, sync, ui
+from hookline.commands import demo, export, import_logs, plot, pull, run, runs, schedule, store, sync, ui
 from loggers.errors import HooklineError
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 app.command()(demo.demo)
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(runs.runs)
 app.command()(sync.sync)
 app.command()(pull.pull)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from loggers.backends.tensorboard import TensorboardBackend as TensorboardBackend
     from loggers.backends.text import TextBackend as TextBackend
     from loggers.backends.wandb import WandbBackend as WandbBackend
+    from loggers.capturing import capture as capture
     from loggers.errors import ArgumentError as ArgumentError
     from loggers.errors import BlockedError as BlockedError
     from loggers.errors import HooklineError as HooklineError
@@ -63,6 +64,7 @@ _MODULE_OF = {
     "UploadError": "errors",
     "WandbBackend": "backends.wandb",
     "WandbLoggerHook": "hooks.wandb",
+    "capture": "capturing",
     "pull_checkpoint": "pull",
     "read_run": "record",
 }

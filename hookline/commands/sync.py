@@ -44,7 +44,7 @@ def sync(
     from loggers.journal.folder import find_runs
     from loggers.run.arguments import delivery_timeout
 
-    settings, seconds = _parse(assignments or []), delivery_timeout(timeout)
+    settings, seconds = parse_settings(assignments or []), delivery_timeout(timeout)
     folders = [folder for path in paths for folder in find_runs(path)]
     if not folders:
         raise RunNotFoundError(f"there is no run in {', '.join(map(str, paths))}")
@@ -68,7 +68,7 @@ def sync(
     raise typer.Exit(0 if is_complete else 1)
 
 
-def _parse(assignments: list[str]) -> dict[str, dict[str, Any]]:
+def parse_settings(assignments: list[str]) -> dict[str, dict[str, Any]]:
     settings: dict[str, dict[str, Any]] = {}
     for assignment in assignments:
         target, equals, text = assignment.partition("=")

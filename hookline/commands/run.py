@@ -1,0 +1,91 @@
+"""`hookline run`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hookline.commands.sync import parse_settings
+from loggers.errors import ArgumentError, suggest
+
+CONTEXT = {"allow_interspersed_args": False}
+"""Whatever follows the script is the script's."""
+
+
+def run(
+    command: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...", help="A Python script or, after --, a command such as torchrun."
+        ),
+    ],
+    to: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BACKEND[:NAME]", help="Deliver here too, beside the journal. May be repeated."),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME.OPTION=VALUE",
+            help="A backend's option, such as mlflow.tracking_uri=http://host:5000. May be repeated.",
+        ),
+    ] = None,
+    work_dir: Annotated[
+        Path, typer.Option("--dir", metavar="WORK", help="The run gets a folder under WORK/runs.")
+    ] = Path(),
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The run's name; the script's by default.")
+    ] = None,
+) -> None:
+    """Run a training script unchanged, and record its LR, momentum, loss, logs and checkpoints."""
+    from loggers.capturing import launch
+    from loggers.capturing.process import check_work_dir
+    from loggers.run.arguments import delivery_timeout
+
+    is_script = _is_script(command)
+    backends = _backends(to or [], parse_settings(assignments or []))
+    check_work_dir(work_dir)
+    delivery_timeout(None)
+    environment = launch.environment(str(work_dir), backends, name, is_script=is_script)
+    command = [sys.executable, *command] if is_script else command
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and a shell script would inherit that
+        signal.signal(ignored, signal.SIG_DFL)
+    os.execvpe(command[0], command, environment)
+
+
+def _is_script(command: list[str]) -> bool:
+    first = command[0]
+    follows_dashes = sys.argv[-len(command) - 1 :][:1] == ["--"]
+    if shutil.which(first) and (follows_dashes or not first.endswith(".py")):
+        return False
+    if os.path.isfile(first) or os.path.isfile(os.path.join(first, "__main__.py")):
+        return True
+    if follows_dashes and not first.endswith(".py"):
+        raise ArgumentError(f"there is no command {first!r} on the PATH")
+    nearby = [str(path) for path in Path(first).parent.glob("*.py")]
+    raise ArgumentError(f"there is no script {first!r}. {suggest(first, nearby) if nearby else ''}".strip())
+
+
+def _backends(to: list[str], settings: dict[str, dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    """Each one's kind and options, resolved here: the script may change its folder and its SDKs' settings."""
+    from loggers.backends.registry import backend_class, configure, options_of
+    from loggers.run.arguments import name_backends, needs_courier
+
+    targets = {name or kind.lower(): (kind, name) for kind, _, name in (each.partition(":") for each in to)}
+    for name in settings.keys() - targets.keys():
+        raise ArgumentError(f"--set names {name!r}, which no --to gives. {suggest(name, targets)}")
+    configured = [
+        configure(backend_class(kind), ({"name": name} if name else {}) | settings.get(key, {}))
+        for key, (kind, name) in targets.items()
+    ]
+    resolved = list(name_backends(configured).values())
+    for backend in resolved:
+        needs_courier(backend, "process")
+    return [(kind, options_of(each)) for (kind, _), each in zip(targets.values(), resolved, strict=True)]

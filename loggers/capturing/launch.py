@@ -1,0 +1,98 @@
+"""Carries `hookline run`'s settings into every Python that its command starts.
+
+The command replaces `hookline run` in its process, so it has the terminal, the signals and the exit code to
+itself. `boot/sitecustomize.py`, found through `PYTHONPATH`, calls `start` before the script's first line.
+"""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loggers._util import notices
+from loggers.capturing.process import Capture
+
+if TYPE_CHECKING:
+    from loggers.backends.base import Backend
+
+VARIABLE = "HOOKLINE_CAPTURE"
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_BOOT = os.path.join(_PACKAGE, "boot")
+_COURIER = os.path.join(os.path.dirname(_PACKAGE), "courier", "boot.py")
+
+
+def environment(
+    work_dir: str, backends: Sequence[tuple[str, Mapping[str, Any]]], name: str | None, *, is_script: bool
+) -> dict[str, str]:
+    """For the command that is about to take this process over. `backends` are kinds with their options."""
+    settings = {
+        "work_dir": os.path.abspath(work_dir),
+        "backends": backends,
+        "name": name,
+        "first": os.getpid(),
+        "trainer": os.getpid() if is_script else None,
+    }
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != _BOOT]
+    python_path = os.pathsep.join([_BOOT, *paths] if paths != [""] else [_BOOT])
+    return os.environ | {VARIABLE: json.dumps(settings), "PYTHONPATH": python_path}
+
+
+def start() -> None:
+    if VARIABLE not in os.environ or sys.argv[0] == _COURIER:
+        return
+    settings = json.loads(os.environ[VARIABLE])
+
+    def backends() -> list[Backend]:
+        from loggers.backends.registry import backend_class, configure
+
+        return [configure(backend_class(kind), options) for kind, options in settings["backends"]]
+
+    def claim(run: object) -> None:
+        """What this process starts from here on is its helper, whatever launched it."""
+        os.environ[VARIABLE] = json.dumps(settings | {"trainer": os.getpid()})
+
+    capture = Capture(settings["work_dir"], backends, lambda: {"name": settings["name"] or _program_name()})
+    capture.recording.is_helper = settings["trainer"] not in (None, os.getpid())
+    capture.recording.on_open.append(claim)
+    if settings["first"] == os.getpid():
+        runs = os.path.join(settings["work_dir"], "runs")
+        atexit.register(_report, capture, os.getpid(), runs, _listing(runs))
+
+
+def _program_name() -> str | None:
+    """`train` for `train.py`, and `pkg.train` for `-m pkg.train`."""
+    if spec := getattr(sys.modules["__main__"], "__spec__", None):
+        return str(spec.name).removesuffix(".__main__")
+    return None if sys.argv[0] in ("-c", "-") else Path(sys.argv[0]).stem
+
+
+def _listing(folder: str) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
+
+
+def _report(capture: Capture, pid: int, runs: str, before: set[str]) -> None:
+    """The script's own `runs/` may hold TensorBoard's folders too, so a run is known by its journal."""
+    from loggers.journal.folder import RunFolder
+
+    if os.getpid() != pid or not capture.recording.may_record():
+        return
+    if capture.run is None and hasattr(sys, "last_value"):
+        return  # the traceback says why
+    folders = [os.path.join(runs, name) for name in sorted(_listing(runs) - before)]
+    if capture.run is not None:
+        notices.inform(f"recorded in {capture.run.path}")
+    elif capture.recording.patches.is_active and not any(
+        RunFolder(Path(f)).journal(1).exists() for f in folders
+    ):
+        notices.warn(
+            "no run was recorded: the script made no step with a torch optimizer, logged to no tracker and saved "
+            "no weights. If a child process trains, start it with `hookline run -- COMMAND`."
+        )

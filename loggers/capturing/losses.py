@@ -1,0 +1,111 @@
+"""The scalars that `backward()` was called on, kept until an optimizer applies their gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from loggers.capturing.recording import Recording
+from loggers.run.values import to_number
+
+_MAX_WAITING = 4096
+
+
+def is_building_cuda_graph() -> bool:
+    """Copying to the host would break the graph, and its replays run no Python."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class Losses:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._values: list[Any] = []
+        self._cleared_at: dict[int, int] = {}
+        """By an optimizer's list of groups, which its wrappers share: how many values its `zero_grad` voided."""
+        self._scale: Any = None
+        self._is_in_step = self._has_closure_run = False
+        self._is_uncounted = False
+        patches = recording.patches
+        patches.watch(torch.autograd, "backward", before=self._backward_begins, after=self._backward)
+        patches.watch(torch.optim.Optimizer, "zero_grad", before=self._zero_grad)
+        self._watch_scaler(torch.amp.GradScaler)
+        patches.when_imported(
+            "torch.distributed.fsdp.sharded_grad_scaler",
+            lambda module: self._watch_scaler(module.ShardedGradScaler),
+        )
+
+    def step_begins(self) -> None:
+        self._is_in_step, self._has_closure_run = True, False
+
+    def take(self, optimizer: Any) -> Any:
+        """The sum behind the gradients that `optimizer` has just applied: a float, a device's tensor or None."""
+        values = self._values[self._cleared_at.get(id(optimizer.param_groups), 0) :]
+        self._values, self._cleared_at = [], {}
+        self._is_in_step = self._has_closure_run = False
+        return sum(values[1:], values[0]) if values else None
+
+    def _watch_scaler(self, scaler_class: type) -> None:
+        def scaled(result: Any, scaler: Any, *_: Any, **__: Any) -> None:
+            self._scale = scaler._scale if scaler.is_enabled() else None  # `get_scale` waits for the device
+
+        def updated(*_: Any, **__: Any) -> None:
+            self._scale = None
+
+        self._recording.patches.watch(scaler_class, "scale", after=scaled)
+        self._recording.patches.watch(scaler_class, "update", before=updated)
+
+    def _zero_grad(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        if self._values and not self._has_closure_run:
+            self._cleared_at[id(optimizer.param_groups)] = len(self._values)
+
+    def _backward_begins(self, *_: Any, **__: Any) -> None:
+        self._is_uncounted = True
+
+    def _backward(self, result: None, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+        # Activation checkpointing calls `backward` from inside a pass, and a tensor subclass from inside the call.
+        if not self._is_uncounted or torch._C._current_graph_task_id() != -1:
+            return
+        self._is_uncounted = False
+        if (
+            self._has_closure_run or is_building_cuda_graph()
+        ):  # L-BFGS calls its closure again at trial points
+            return
+        if self._recording.run is None and not self._recording.may_record():
+            return
+        self._has_closure_run = self._is_in_step
+        if len(self._values) >= _MAX_WAITING:
+            self._values, self._cleared_at = [sum(self._values)], {}
+        if isinstance(tensors, torch.Tensor) and grad_tensors is None:
+            self._add(tensors, None)
+            return
+        losses = _as_list(tensors)
+        weights = [None] * len(losses) if grad_tensors is None else _as_list(grad_tensors)
+        for loss, weight in zip(losses, weights, strict=True):
+            self._add(loss, weight)
+
+    def _add(self, loss: Any, weight: Any) -> None:
+        if type(loss) is not torch.Tensor and hasattr(loss, "placements"):
+            # Reading a sharded DTensor is a collective call, which the other ranks would never join.
+            loss = loss.detach().to_local() if all(at.is_replicate() for at in loss.placements) else None
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            self._recording.cannot(
+                "train/backward_loss",
+                "backward() was called on something that is not one number on this rank; "
+                "'train/backward_loss' leaves it out",
+            )
+            return
+        value = _snapshot(loss)
+        if weight is not None:
+            value = value * _snapshot(weight)
+        self._values.append(value if self._scale is None else value / _snapshot(self._scale))
+
+
+def _snapshot(tensor: torch.Tensor) -> Any:
+    """A float or, from a device, a copy that the script's later changes in place cannot reach."""
+    value = to_number(tensor)
+    return value if type(value) is float else value.reshape(()).to(torch.float32, copy=True)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,153 @@
+"""Counts steps by torch's global optimizer hooks, and writes each one's LR, momentum and loss."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from loggers.capturing.losses import Losses, is_building_cuda_graph
+from loggers.capturing.recording import Recording
+from loggers.events import Scalars
+from loggers.run.optimizers import ScheduleReader
+from loggers.run.step_hooks import unwrap_optimizer
+from loggers.run.values import start_transfer
+
+MAX_OPTIMIZERS = 16
+
+
+def watch(recording: Recording, _: Any) -> None:
+    steps, patches = _Steps(recording), recording.patches
+    what = "an optimizer's step"
+    patches.on_undo(register_optimizer_step_pre_hook(patches.shield(what, steps.before)).remove)
+    patches.on_undo(register_optimizer_step_post_hook(patches.shield(what, steps.after)).remove)
+    patches.watch(Optimizer, "__init__", after=steps.created)
+    patches.watch(torch.amp.GradScaler, "step", before=steps.before_scaler, after=steps.after_scaler)
+    recording.on_end.append(steps.forget)
+
+
+def model_of(optimizer: Optimizer) -> torch.nn.Module | None:
+    """The smallest live module that holds all of the optimizer's parameters. It searches the heap: ask once."""
+    wanted = set(map(id, _parameters(optimizer)))
+    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+    holders = [m for m in modules if "_parameters" in vars(m) and wanted <= set(map(id, m.parameters()))]
+    return min(holders, key=lambda module: len(list(module.modules())), default=None)
+
+
+class _Curves:
+    """One optimizer's tags. Once the script has let go of it, a new optimizer carries them on."""
+
+    def __init__(self, number: int, optimizer: Optimizer, recording: Recording) -> None:
+        name = f"optimizer_{number}" if number > 1 else None
+        self.optimizer = weakref.ref(optimizer)
+        self.reader = ScheduleReader(name, recording.drops)
+        self.loss_name = f"backward_loss/{name}" if name else "backward_loss"
+        self.schedule: dict[str, Any] | None = None
+        """Of the step that is under way."""
+        self.last_step = -1
+
+
+class _Steps:
+    """A step is a round in which no optimizer steps twice, as for `Run.watch`."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._losses = Losses(recording)
+        self.forget()
+
+    def forget(self) -> None:
+        self._curves: list[_Curves] = []
+        self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, _Curves | None] = weakref.WeakKeyDictionary()
+        self._has_stepped = False
+        self._skipped = 0
+
+    def created(self, *_: Any, **__: Any) -> None:
+        self._recording.has_optimizer = True
+
+    def before(self, optimizer: Optimizer, *_: Any) -> None:
+        self._has_stepped = True
+        if self._recording.open() is None or is_building_cuda_graph():
+            return
+        try:
+            curves = self._by_optimizer[optimizer]
+        except KeyError:
+            curves = self._by_optimizer[optimizer] = self._meet(optimizer)
+        if curves is not None:
+            curves.schedule = {}
+            curves.reader.read(optimizer, curves.schedule)
+            self._losses.step_begins()
+
+    def after(self, optimizer: Optimizer, *_: Any, is_skipped: bool = False) -> None:
+        recording, curves = self._recording, self._by_optimizer.get(optimizer)
+        # There is no schedule the second time, when a subclass's `step` has called its parent's.
+        if curves is None or curves.schedule is None or (run := recording.run) is None:
+            return
+        schedule, curves.schedule = curves.schedule, None
+        curves.reader.finish(schedule)
+        loss = self._losses.take(optimizer)
+        if curves.last_step == recording.step or not recording.step:
+            for callback in recording.on_step:
+                callback()
+            recording.step += 1
+        curves.last_step = recording.step
+        values = {} if loss is None else {curves.loss_name: loss}
+        if is_skipped:
+            self._skipped += 1
+            values["skipped_steps"] = float(self._skipped)
+        row = Scalars(mode="train", step=recording.step, values=values, schedule=schedule)
+        run.record(row, start_transfer(row))
+
+    def before_scaler(self, *_: Any, **__: Any) -> None:
+        self._has_stepped = False
+
+    def after_scaler(self, result: Any, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:
+        """A step that overflowed still counts, as it does for the script's loop and its scheduler."""
+        if self._has_stepped or not scaler.is_enabled():
+            return
+        if isinstance(optimizer := unwrap_optimizer(optimizer), Optimizer):
+            self.before(optimizer)
+            self.after(optimizer, is_skipped=True)
+
+    def _meet(self, optimizer: Optimizer) -> _Curves | None:
+        """None for a wrapper: the optimizers inside it make the real steps."""
+        recording = self._recording
+        recording.has_optimizer = True
+        if any(isinstance(each, Optimizer) and each is not optimizer for each in _attributes(optimizer)):
+            return None
+        for curves in self._curves:
+            if curves.optimizer() is None:
+                curves.optimizer = weakref.ref(optimizer)
+                return curves
+        if len(self._curves) == MAX_OPTIMIZERS:
+            recording.cannot("optimizers", f"only the first {MAX_OPTIMIZERS} optimizers are captured")
+            return None
+        curves = _Curves(len(self._curves) + 1, optimizer, recording)
+        if not self._curves or self._takes_over(optimizer):
+            curves.last_step = recording.step
+        self._curves.append(curves)
+        return curves
+
+    def _takes_over(self, optimizer: Optimizer) -> bool:
+        """Whether it starts a new phase on the same weights, and so a new step. A GAN's second one does not."""
+        own = set(map(id, _parameters(optimizer)))
+        others = filter(None, (curves.optimizer() for curves in self._curves))
+        return self._recording.step > 1 and any(id(p) in own for other in others for p in _parameters(other))
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _attributes(optimizer: Optimizer) -> Iterator[Any]:
+    for value in vars(optimizer).values():
+        yield from (
+            value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        )

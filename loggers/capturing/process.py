@@ -1,0 +1,139 @@
+"""`capture`: starts to watch this process, and stops."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from loggers._util.jsonable import to_plain
+from loggers.capturing import configs, console
+from loggers.capturing.ending import Ending
+from loggers.capturing.recording import Recording, in_own_thread
+from loggers.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from loggers.backends.base import Backend
+    from loggers.events import Status
+    from loggers.run import Run, StrPath
+
+# Ours are imported only after the script has imported theirs: it may first set variables that numpy reads.
+_WATCHERS = [
+    ("torch", "optimizers"),
+    ("torch", "checkpoints"),
+    ("torch.utils.tensorboard.writer", "tensorboard"),
+    ("tensorboardX.writer", "tensorboard"),
+    ("wandb", "wandb"),
+    ("mlflow.tracking.client", "mlflow"),
+]
+_RECORDERS = {"loggers.run.run": "Run", "loggers.adapters.lazy_run": "LazyRun"}
+_current: Capture | None = None
+
+
+def capture(
+    work_dir: StrPath = ".",
+    backends: Iterable[str | Backend] = (),
+    *,
+    config: Any = None,
+    name: str | None = None,
+    tags: Mapping[str, Any] | None = None,
+) -> Capture:
+    """Record this process's optimizers, losses, tracker calls, console and checkpoints, as `hookline run` does.
+
+    It lasts until its `with` block ends, `close` is called, another capture starts or the process exits.
+    The arguments are those of `Run`, and bad ones raise here.
+    """
+    from loggers.run import arguments, exits
+
+    named = in_own_thread(lambda: arguments.name_backends(backends))
+    for backend in named.values():
+        arguments.needs_courier(backend, "process")
+    check_work_dir(work_dir)
+    if not isinstance(values := to_plain({} if config is None else config), dict):
+        raise ArgumentError(
+            f"config must be a mapping, a dataclass or a namespace, not {type(config).__name__}"
+        )
+    options = {"name": name, "config": values, "tags": arguments.run_tags(tags)}
+    started = Capture(os.fspath(work_dir), lambda: list(named.values()), lambda: options)
+    if exits._open:
+        started.recording.give_way()
+    return started
+
+
+def check_work_dir(work_dir: StrPath) -> None:
+    """Without making it: the script may refuse an output folder that exists."""
+    runs = Path(os.path.abspath(work_dir), "runs")
+    nearest = next(path for path in (runs, *runs.parents) if os.path.exists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ArgumentError(
+            f"no run can be kept in {work_dir}: {nearest} is not a folder that you can write to"
+        )
+
+
+class Capture:
+    """What `loggers.capture` returns. `backends` and `options` are asked for when a run opens."""
+
+    def __init__(
+        self, work_dir: str, backends: Callable[[], list[Backend]], options: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        global _current
+        if _current is not None:
+            _current.close()
+        _current = self
+        self.recording = recording = Recording(work_dir, backends, options, self._at_exit)
+        self._last_run: Run | None = None
+        recording.on_open.append(functools.partial(setattr, self, "_last_run"))
+        patches = recording.patches
+        self._ending = Ending(patches)
+        console.watch(recording)
+        configs.watch(recording)
+        for theirs, ours in _WATCHERS:
+            patches.when_imported(theirs, functools.partial(self._start_watcher, ours))
+        for module, name in _RECORDERS.items():
+            patches.when_imported(module, functools.partial(self._watch_recorder, name))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        from loggers.run.exits import status_of
+
+        self.close(status_of(error), error)
+
+    @property
+    def run(self) -> Run | None:
+        """The run, from the first sign of training on. Other ranks have none."""
+        return self._last_run
+
+    def close(self, status: Status = "finished", error: BaseException | None = None) -> None:
+        """End the run, wait for its delivery and take every patch back. Closing again does nothing."""
+        global _current
+        if _current is self:
+            _current = None
+        try:
+            self.recording.end(status, error)
+        finally:
+            self.recording.patches.undo()
+
+    def _at_exit(self, status: Status, error: BaseException | None) -> None:
+        self.close(*self._ending.correct(status, error))
+
+    def _start_watcher(self, ours: str, theirs: Any) -> None:
+        importlib.import_module(f"{__package__}.{ours}").watch(self.recording, theirs)
+
+    def _watch_recorder(self, name: str, module: Any) -> None:
+        self.recording.patches.watch(getattr(module, name), "__init__", before=self.recording.give_way)
+
+
+def _after_fork() -> None:
+    if _current is not None:
+        _current.recording.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,194 @@
+"""The run that a captured process writes to. It opens at the first sign of training, so launchers open none."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from loggers._util import notices
+from loggers._util.ranks import global_rank, group_info
+from loggers.capturing.patches import Patches
+
+if TYPE_CHECKING:
+    from loggers.backends.base import Backend
+    from loggers.capturing.copies import Copies
+    from loggers.events import Status
+    from loggers.run import Run
+    from loggers.run.drops import Drops
+
+T = TypeVar("T")
+
+
+class Recording:
+    """What the modules that watch the script share. After `end`, more training opens another run."""
+
+    def __init__(
+        self,
+        work_dir: str,
+        backends: Callable[[], list[Backend]],
+        options: Callable[[], Mapping[str, Any]],
+        at_exit: Callable[[Status, BaseException | None], None],
+    ) -> None:
+        self.patches = Patches(self._failed)
+        self.run: Run | None = None
+        self.step = 0
+        self.config: dict[str, Any] = {}
+        self.has_optimizer = False
+        self.is_helper = False
+        """This process was started by the script, and not by its launcher."""
+        self.on_open: list[Callable[[Run], object]] = []
+        self.on_step: list[Callable[[], object]] = []
+        """Called before the step's number rises."""
+        self.on_end: list[Callable[[], object]] = []
+        """Called before the run closes, to write what is left and forget the rest."""
+        self._work_dir = os.path.abspath(work_dir)
+        self._make_backends = backends
+        self._options = options
+        self._at_exit = at_exit
+        self._opening = threading.RLock()
+        self._opener: threading.Thread | None = None
+
+    @cached_property
+    def drops(self) -> Drops:
+        from loggers.run.drops import Drops
+
+        return Drops()
+
+    @cached_property
+    def copies(self) -> Copies:
+        from loggers.capturing.copies import Copies
+
+        return Copies(self)
+
+    @cached_property
+    def _backends(self) -> list[Backend]:
+        return self._make_backends()
+
+    def open(self) -> Run | None:
+        """None in a process that must not record."""
+        if self.run is None:
+            with self._opening:
+                if self.run is None and self.patches.is_active and self.may_record():
+                    self._open()
+        return self.run
+
+    def add_config(self, values: Mapping[str, Any]) -> None:
+        from loggers._util.jsonable import to_plain
+
+        # MLflow turns `0.1` into "0.1", which must not replace what the command line gave.
+        config = self.config
+        new = {k: v for k, v in to_plain(values).items() if k not in config or str(config[k]) != str(v)}
+        config.update(new)
+        if new and self.run:
+            self.run.log_config(new)
+
+    def cannot(self, key: str, message: str) -> None:
+        """Warn once of something that is not captured, and count it."""
+        if self.may_record():
+            self.drops.note(key, message)
+
+    def delivers_to(self, tracker_run: str) -> bool:
+        """Whether a backend was told to write into the tracker's run of this id."""
+        return any(
+            tracker_run in (getattr(each, "run_id", None), getattr(each, "init_kwargs", {}).get("id"))
+            for each in self._backends
+        )
+
+    def give_way(self, *_: object, **__: object) -> None:
+        """The script has a `Run` of its own."""
+        if threading.current_thread() is not self._opener:
+            if self.may_record():
+                notices.inform("this script records a run of its own, so nothing is captured beside it")
+            self.end("finished", None)
+            self.patches.is_active = False
+
+    def end(self, status: Status, error: BaseException | None) -> None:
+        if (run := self.run) is not None:
+            from loggers.run import exits
+
+            exits.release(self._at_exit)
+            for callback in self.on_end:
+                self.patches.shield("the run's end", callback, reentrant=True)()
+            self.drops.flush()
+            self.run, self.step, self.has_optimizer = None, 0, False
+            for name in ("drops", "copies"):
+                vars(self).pop(name, None)
+            self.config = {}
+            run.close(status, error)
+
+    def after_fork(self) -> None:
+        """A child of a process that trains is a loader's worker or the like. Any other may become rank 0."""
+        self.is_helper = True
+        if self.run is not None or group_info() is not None:
+            self.run, self.patches.is_active = None, False
+
+    def may_record(self) -> bool:
+        children = sys.modules.get("multiprocessing")
+        is_helper = self.is_helper or (children is not None and children.parent_process() is not None)
+        return global_rank() == 0 and (not is_helper or group_info() is not None)
+
+    def _open(self) -> None:
+        try:
+            run = in_own_thread(self._new_run)
+        except Exception as error:
+            self.patches.is_active = False
+            notices.warn(f"nothing is captured, because the run did not open: {notices.describe(error)}")
+            return
+        self.run, self.drops.journal = run, run.record
+        run.log_config(self.config)
+        for callback in self.on_open:
+            self.patches.shield("the run's start", callback, reentrant=True)(run)
+
+    def _new_run(self) -> Run:
+        from loggers.run import Run, exits
+
+        self._opener = threading.current_thread()
+        # Inline, a backend would share the SDK's state with the script's own use of it.
+        run = Run(
+            self._work_dir,
+            list(map(_apart_from_script, self._backends)),
+            delivery="process",
+            **self._options(),
+        )
+        exits.release(run.close)
+        exits.guard(self._at_exit)
+        return run
+
+    def _failed(self, what: str, error: Exception) -> None:
+        self.cannot(what, f"{what} was not captured: {notices.describe(error)}")
+
+
+def in_own_thread(function: Callable[[], T]) -> T:
+    """Off the main thread `Run` leaves SIGTERM alone, and MLflow's backend sees no active run to join."""
+    results: list[T] = []
+    errors: list[Exception] = []
+
+    def call() -> None:
+        try:
+            results.append(function())
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=call, name="hookline-opener")
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def _apart_from_script(backend: Backend) -> Backend:
+    """`WANDB_RUN_ID` names the script's own W&B run, which already gets the script's values."""
+    if os.environ.get("WANDB_RUN_ID"):
+        from msgspec.structs import replace
+
+        from loggers.backends.wandb import WandbBackend
+        from loggers.journal.writer import new_run_id
+
+        if isinstance(backend, WandbBackend):
+            return replace(backend, init_kwargs={"id": new_run_id()} | backend.init_kwargs)
+    return backend

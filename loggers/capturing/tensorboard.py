@@ -1,0 +1,81 @@
+"""A copy of what goes to torch's or tensorboardX's `SummaryWriter`."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from loggers._util.metric_names import mode_of
+from loggers.capturing.recording import Recording
+
+_NOT_CAPTURED = ("add_audio", "add_embedding", "add_graph", "add_mesh", "add_pr_curve", "add_video")
+
+
+def watch(recording: Recording, module: Any) -> None:
+    def add_scalar(
+        _: None, writer: Any, tag: str, scalar_value: Any, global_step: Any = None, *__: Any, **___: Any
+    ) -> None:
+        recording.copies.scalars({tag: scalar_value}, global_step, _mode(writer))
+
+    def add_scalars(
+        _: None,
+        writer: Any,
+        main_tag: str,
+        tag_scalar_dict: Mapping[str, Any],
+        global_step: Any = None,
+        *__: Any,
+        **___: Any,
+    ) -> None:
+        values = {f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()}
+        recording.copies.scalars(values, global_step, _mode(writer))
+
+    def add_text(
+        _: None, writer: Any, tag: str, text_string: str, global_step: Any = None, *__: Any, **___: Any
+    ) -> None:
+        recording.copies.other("text", tag, text_string, global_step, _mode(writer))
+
+    def add_histogram(
+        _: None, writer: Any, tag: str, values: Any, global_step: Any = None, *__: Any, **___: Any
+    ) -> None:
+        recording.copies.other("histogram", tag, values, global_step, _mode(writer))
+
+    def add_hparams(_: None, writer: Any, hparam_dict: Mapping[str, Any], *__: Any, **___: Any) -> None:
+        recording.add_config(hparam_dict)
+
+    def add_summary(
+        _: None, writer: Any, summary: Any, global_step: Any = None, *__: Any, **___: Any
+    ) -> None:
+        """Images are taken as encoded, so that grids, figures and every `dataformats` look as they do there."""
+        for value in summary.value:
+            if value.HasField("image"):
+                from PIL import Image
+
+                image = Image.open(io.BytesIO(value.image.encoded_image_string))
+                mode = _mode_of_folder(str(writer.get_logdir()))
+                recording.copies.other("image", value.tag, image, global_step, mode)
+
+    def refuse(method: str, *_: Any, **__: Any) -> None:
+        recording.cannot(method, f"SummaryWriter.{method} is not captured; it goes to TensorBoard only")
+
+    patches = recording.patches
+    for observer in (add_scalar, add_scalars, add_text, add_histogram, add_hparams):
+        patches.watch(module.SummaryWriter, observer.__name__, after=observer)
+    patches.watch(module.FileWriter, "add_summary", after=add_summary)
+    for method in _NOT_CAPTURED:
+        patches.watch(module.SummaryWriter, method, after=functools.partial(refuse, method))
+
+
+def _mode(writer: Any) -> str:
+    return _mode_of_folder(str(getattr(writer, "log_dir", None) or getattr(writer, "logdir", "")))
+
+
+@functools.lru_cache(maxsize=64)
+def _mode_of_folder(folder: str) -> str:
+    """Many scripts write `loss` to both `logs/train` and `logs/val`. A folder `test` is as often a trial run."""
+    path = os.path.normpath(folder)
+    mode = mode_of(os.path.basename(path))
+    has_sibling = os.path.isdir(os.path.join(os.path.dirname(path), "train"))
+    return mode if mode == "val" or (mode == "test" and has_sibling) else "train"
