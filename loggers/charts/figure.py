@@ -39,7 +39,7 @@ class Style:
     colours: Mapping[str, str] = field(default_factory=dict)
     """By the key of an entry."""
     marks: bool = True
-    """Of warm-ups, resumes, checkpoints and forks. A NaN or a value off the scale is always marked."""
+    """Of warm-ups, resumes, checkpoints and forks. A NaN is always marked."""
 
     def __post_init__(self) -> None:
         width, height = self.size or (9, 9)
@@ -81,9 +81,11 @@ class Plot:
     """Its own legend, of param groups."""
     zero: bool = False
     """Whether to draw the zero line, which is the baseline."""
+    cut: bool = False
+    """Whether the limits hide values that the user did not ask to hide. Those are marked."""
 
     def off_scale(self, stroke: Stroke) -> list[tuple[float, float]]:
-        return beyond(stroke.curve, self.limits) if self.limits else []
+        return beyond(stroke.curve, self.limits) if self.limits and self.cut else []
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,11 @@ def compose(
         if chart.differences and overlay.baseline:
             title += f" \N{MINUS SIGN} {names.get(overlay.baseline) or overlay.labels[overlay.baseline]}"
         strokes, own_keys = _strokes(overlay, chart, keys, style)
-        chosen = _limits((limits or {}).get(panel.key), chart.limits)
-        plots.append(Plot(printable(title), panel.key in log, strokes, chosen, own_keys, chart.differences))
+        wanted = (limits or {}).get(panel.key)
+        chosen, cut = chosen_range(wanted, chart.limits), chart.limits is not None
+        plots.append(
+            Plot(printable(title), panel.key in log, strokes, chosen, own_keys, chart.differences, cut)
+        )
     curves = [stroke.curve for plot in plots for stroke in plot.strokes]
     notes = [f"Smoothed: moving mean over {detail.smoothing:g}% of the points."] * any(
         c.smooth for c in curves
@@ -168,7 +173,7 @@ def _counted(name: str, entry: Entry, overlay: Overlay) -> str:
     return f"{name} (n={sound})" if sound == len(entry.runs) else f"{name} (n={sound} of {len(entry.runs)})"
 
 
-def _limits(wanted: Range | None, usual: Range | None) -> Range | None:
+def chosen_range(wanted: Range | None, usual: Range | None) -> Range | None:
     """An end that the user leaves open is the usual one. With both open, everything is shown."""
     if wanted is None or usual is None or not any(map(math.isfinite, wanted)):
         return wanted or usual
@@ -180,10 +185,9 @@ def _strokes(
     overlay: Overlay, chart: Chart, keys: Mapping[str, tuple[str, str]], style: Style
 ) -> tuple[list[Stroke], dict[str, Key]]:
     groups = [group for group in chart.dashes if group]
-    crowded = len(groups) > DASHES
-    shades = {group: _shade(number / len(groups)) for number, group in enumerate(groups)} if crowded else {}
+    shades = shades_of(groups)
     own_keys = {
-        printable(name): Key(shades[group]) if crowded else Key(MUTED, chart.dashes[group])
+        printable(name): Key(shades[group]) if shades else Key(MUTED, chart.dashes[group])
         for group, name in short_labels({group: group for group in groups}).items()
     }
     strokes = []
@@ -198,6 +202,13 @@ def _strokes(
             if curve.group in shades and len(keys) > 1 and number < DASHES:
                 own_keys[name] = Key(MUTED, number)
     return strokes, own_keys
+
+
+def shades_of(groups: Sequence[str]) -> dict[str, str]:
+    """A colour for each param group, if they are too many for dashes."""
+    if len(groups) <= DASHES:
+        return {}
+    return {group: _shade(number / len(groups)) for number, group in enumerate(groups)}
 
 
 def _shade(share: float) -> str:

@@ -35,6 +35,7 @@ _MARKS: dict[str, Look] = {
     "spike": {"linestyle": "", "marker": "o", "markersize": 4},
     "end of a short run": {"linestyle": "", "marker": "s", "markersize": 4, "zorder": 4},
     "NaN or Inf": {"linestyle": "", "marker": "x", "markersize": 5},
+    "diverged": {"linestyle": "", "marker": "x", "markersize": 5},
     "off the scale": {"linestyle": "", "marker": "*", "markersize": 7, "clip_on": False, "zorder": 4},
 }
 _LARGEST = 1e200  # matplotlib's axes overflow on the perplexity of a run that has diverged
@@ -146,13 +147,19 @@ class _Painter:
         for stroke in plot.strokes:
             self._curve(stroke)
         self._scale_y()
+        axes.get_xlim()  # settles the range, which the spacing of marks needs
         for number, stroke in enumerate(plot.strokes):
             self._rules("end of warm-up", stroke, stroke.marks.warmup if first else [])
             self._rules("resume", stroke, stroke.marks.resumes)
             self._at_edge(
                 "checkpoint", stroke, stroke.marks.checkpoints if last else [], 0.025 + 0.045 * (number % 4)
             )
-            self._at_edge("NaN or Inf", stroke, stroke.curve.not_finite, 0.95)
+            self._at_edge(
+                "diverged" if self._bars else "NaN or Inf",
+                stroke,
+                self._spaced(stroke.curve.not_finite),
+                0.95,
+            )
             self._off_scale(stroke)
         if keys := _looks(plot.keys, linewidth=1.5):
             beside: Look = {
@@ -208,6 +215,16 @@ class _Painter:
     def _at_edge(self, name: str, stroke: Stroke, x: Sequence[float], height: float) -> None:
         self._dots(name, stroke, x, [height] * len(x), transform=self._axes.get_xaxis_transform())
 
+    def _spaced(self, positions: Sequence[float]) -> list[float]:
+        """Without those that would overlap the one before."""
+        pixels = self._axes.get_xaxis_transform().transform([(x, 0) for x in [*positions, 1]])[:-1, 0]
+        kept, free = [], -math.inf
+        for x, pixel in zip(positions, pixels, strict=True):
+            if pixel >= free:
+                kept.append(x)
+                free = pixel + 0.16 * self._axes.figure.dpi
+        return kept
+
     def _rules(self, name: str, stroke: Stroke, positions: Sequence[float]) -> None:
         for x in positions:
             self._axes.axvline(x, color=stroke.colour, **_MARKS[name])
@@ -219,7 +236,12 @@ class _Painter:
             return
         top = self._axes.get_ylim()[1]
         for above in (False, True):
-            self._at_edge("off the scale", stroke, [x for x, y in found if (y > top) == above], float(above))
+            self._at_edge(
+                "off the scale",
+                stroke,
+                self._spaced([x for x, y in found if (y > top) == above]),
+                float(above),
+            )
         x, y = max(found, key=lambda point: abs(point[1]))
         if abs(y) > 10 * abs(top):
             place: Look = {

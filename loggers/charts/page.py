@@ -149,7 +149,7 @@ def _key(label: str, line: Spec) -> Spec:
 def _traces(stroke: Stroke, bars: bool) -> Iterator[Spec]:
     curve = stroke.curve
 
-    def trace(line: Line, note: str = "", **style: Any) -> Spec:
+    def trace(line: Line, note: str = "", /, **style: Any) -> Spec:
         return {
             "x": line.x,
             "y": line.y,

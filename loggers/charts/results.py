@@ -12,6 +12,7 @@ from loggers.charts.figure import (
     Plot,
     Stroke,
     Style,
+    chosen_range,
     colour_of,
     legend_names,
     name_some,
@@ -40,10 +41,10 @@ def compose_results(
             Stroke(names[label], colours[label], 0, _curve(points, tag, band))
             for label, points in response.lines.items()
         ]
-        chosen = (limits or {}).get(tag) or value_range([stroke.curve for stroke in strokes], tag in log)
-        plots.append(
-            Plot(printable(style.labels.get(tag, f"{tag} ({response.value})")), tag in log, strokes, chosen)
-        )
+        usual = value_range([stroke.curve for stroke in strokes], tag in log)
+        title = printable(style.labels.get(tag, f"{tag} ({response.value})"))
+        chosen = chosen_range((limits or {}).get(tag), usual)
+        plots.append(Plot(title, tag in log, strokes, chosen, cut=usual is not None))
     rows = [row for points in response.lines.values() for _, row in points]
     notes = []
     if (most := max(len(row.runs) for row in rows)) > 1:

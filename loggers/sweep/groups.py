@@ -74,7 +74,12 @@ def seed_grouping(trials: Sequence[Trial]) -> SeedGrouping | None:
     """The obvious grouping, if some runs differ only in a seed."""
     keys = telling_keys(trials)
     seeds = list(filter(is_seed, keys))
-    groups = _split(trials, others := [key for key in keys if key not in seeds])
+    others = [key for key in keys if key not in seeds and not key.startswith("tags.")]
+    if len(_split(trials, others + seeds)) < len(
+        trials
+    ):  # only then do tags say something that configs do not
+        others = [key for key in keys if key not in seeds]
+    groups = _split(trials, others)
     if not any(len({identity(trial.get(seed)) for trial in group}) > 1 for group in groups for seed in seeds):
         return None
     return SeedGrouping(seeds, _fewest(trials, others, len(groups)), len(groups))

@@ -39,7 +39,7 @@ def lower_is_better(tag: str) -> bool:
 def main_loss(tags: Iterable[str]) -> str | None:
     losses = (tag for tag in tags if tag.startswith("train/") and "loss" in tag.lower())
     losses = (tag for tag in losses if not _NOT_A_LOSS.search(tag.lower()))
-    return min(losses, key=lambda tag: (tag == _FALLBACK_LOSS, len(tag), tag), default=None)
+    return min(losses, key=lambda tag: (tag.startswith(_FALLBACK_LOSS), len(tag), tag), default=None)
 
 
 def headline_tags(tags: Iterable[str]) -> list[str]:

@@ -67,7 +67,11 @@ def short_labels(labels: Mapping[K, str], width: int = 24) -> dict[K, str]:
     shared = set.intersection(*map(set, words.values()))
     short = dict(labels)
     for key, own in words.items():
-        kept = "".join("…" if word in shared else word for word in own)
+        # A bare number keeps the word before it: `layers.7`.
+        numbered = [word not in shared and word.rstrip("-_/. ,").isdigit() for word in own[1:]] + [False]
+        kept = "".join(
+            "…" if word in shared and not keep else word for word, keep in zip(own, numbered, strict=True)
+        )
         kept = re.sub(r"[-_/. ,]*…+", "…", kept)
         short[key] = kept if kept.strip("…") else labels[key]
     return short if len(set(short.values())) == len(set(labels.values())) else dict(labels)

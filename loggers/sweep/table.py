@@ -155,11 +155,11 @@ def build_table(
         groups, shown = group_runs(trials, by), list(dict.fromkeys([*by, *shown]))
     else:
         groups, shown = list(singles.values()), shown or telling_keys(trials)
-    rows = [_row(group, shown, columns, value, labels, grouped) for group in groups]
+    rows = [row_of(group, shown, columns, value, labels, grouped) for group in groups]
     if baseline is not None:
         name = find_baseline(baseline, labels, [group.label for group in groups if grouped])
         if name in singles:
-            base = _row(singles[name], shown, columns, value, labels, grouped=False)
+            base = row_of(singles[name], shown, columns, value, labels, grouped=False)
         else:
             base = next(row for row in rows if row.label == name)
         rows, baseline = [_measured_from(base, row) for row in rows], base.label
@@ -199,7 +199,7 @@ def _metrics(trials: Sequence[Trial], wanted: Sequence[str], better: Mapping[str
     return [Metric(tag, "low" if lower.get(tag, lower_is_better(tag)) else "high") for tag in tags]
 
 
-def _row(
+def row_of(
     group: Group,
     keys: Sequence[str],
     metrics: Sequence[Metric],
