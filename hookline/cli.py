@@ -7,7 +7,21 @@ from typing import Annotated
 
 import typer
 
-from hookline.commands import demo, export, import_logs, plot, pull, run, runs, schedule, store, sync, ui
+from hookline.commands import (
+    demo,
+    edit,
+    export,
+    import_logs,
+    plot,
+    pull,
+    rm,
+    run,
+    runs,
+    schedule,
+    store,
+    sync,
+    ui,
+)
 from loggers.errors import HooklineError
 
 app = typer.Typer(
@@ -16,6 +30,8 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(runs.runs)
+app.command()(edit.edit)
+app.command()(rm.rm)
 app.command()(sync.sync)
 app.command()(pull.pull)
 app.command()(ui.ui)

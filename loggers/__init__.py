@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     from loggers.pull import pull_checkpoint as pull_checkpoint
     from loggers.record import RunRecord as RunRecord
     from loggers.record import read_run as read_run
+    from loggers.record import read_runs as read_runs
     from loggers.run import Run as Run
+    from loggers.run.attachment import attach as attach
 
 _MODULE_OF = {
     "ArgumentError": "errors",
@@ -65,8 +67,10 @@ _MODULE_OF = {
     "WandbBackend": "backends.wandb",
     "WandbLoggerHook": "hooks.wandb",
     "capture": "capturing",
+    "attach": "run.attachment",
     "pull_checkpoint": "pull",
     "read_run": "record",
+    "read_runs": "record",
 }
 __all__ = list(_MODULE_OF)
 

@@ -45,7 +45,7 @@ def sync(
     from loggers.run.arguments import delivery_timeout
 
     settings, seconds = parse_settings(assignments or []), delivery_timeout(timeout)
-    folders = [folder for path in paths for folder in find_runs(path)]
+    folders = [each for path in paths for folder in find_runs(path) for each in folder.with_sides()]
     if not folders:
         raise RunNotFoundError(f"there is no run in {', '.join(map(str, paths))}")
     check_settings(settings, to or [], folders)

@@ -1,0 +1,88 @@
+"""Removes runs from work dirs or a store, unless something else goes on from them."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from loggers.errors import ArgumentError
+from loggers.journal.attempts import LocalAttempt
+from loggers.journal.folder import RUNS, RunFolder
+from loggers.journal.lineage import AttemptFacts
+from loggers.journal.origins import dependents
+from loggers.record.found import Finder, FoundRun
+from loggers.record.places import Copy, Listing, list_folders
+from loggers.store import Store
+from loggers.store.gc import Retention, collect
+from loggers.store.removal import remove_attempts
+
+
+@dataclass(frozen=True)
+class Removal:
+    run: FoundRun
+    folders: Sequence[RunFolder]
+    """With none, the run is removed from its store."""
+
+    @property
+    def store(self) -> Store | None:
+        return None if self.folders else self.run.stores[0]
+
+    @property
+    def attempts(self) -> list[AttemptFacts]:
+        if self.store is not None:
+            return [*self.run.line.attempts, *self.run.line.guests]
+        return [copy.attempt for copy in list_folders(list(self.folders)).copies]
+
+    def carry_out(self) -> None:
+        if (store := self.store) is not None:
+            remove_attempts(store, self.run.line.tip.run, {attempt.uid for attempt in self.attempts})
+            collect(store, Retention())
+        for folder in self.folders:
+            if folder.path.exists():  # a side goes with its run
+                shutil.rmtree(folder.path)
+
+
+def check_removals(removals: Sequence[Removal]) -> None:
+    """Refuses a run that is still being written, and one that a fork or a later attempt needs."""
+    doomed = {attempt.uid for removal in removals for attempt in removal.attempts}
+    named = {removal.run.id for removal in removals}
+    for removal in removals:
+        run, finder = removal.run, Finder(_surroundings(removal), remote=False)
+        label = f"{run.line.name} ({run.id})"
+        if any(isinstance(each, LocalAttempt) and each.status == "running" for each in removal.attempts):
+            raise ArgumentError(f"{label} is still being written")
+        if removal.store is not None and run.line.status == "running":
+            raise ArgumentError(
+                f"{label} is running. If its machine was lost, close it first: hookline edit --close"
+            )
+        ours = {attempt.uid for attempt in removal.attempts}
+        needing = [
+            f"{other.line.name} ({other.folders[0].path if other.folders else other.id})"
+            for other in finder.runs()
+            if any(
+                other.id not in named if each.uid in doomed else _start_of(each, finder) in ours
+                for each in other.line.attempts
+                if each.uid in ours or each.uid not in doomed
+            )
+        ]
+        if needing:
+            raise ArgumentError(
+                f"{label} is the trunk of {', '.join(needing)}. Remove those first, or name them as well."
+            )
+
+
+def _start_of(attempt: AttemptFacts, finder: Finder) -> str | None:
+    """The uid of the attempt that it goes on from."""
+    origin, history = attempt.origin, finder.history(attempt.run)
+    start = finder.history(origin.run).at(origin) if origin else history.parent_of(attempt)
+    return start.uid if start else None
+
+
+def _surroundings(removal: Removal) -> Iterator[Listing]:
+    """Wherever a fork may be: the store, the work dirs beside this one, and what this user forked elsewhere."""
+    if (store := removal.store) is not None:
+        yield Listing([Copy(attempt, store) for attempt in store.attempts()])
+    nearby = {folder.work_dir.parent for folder in removal.folders}
+    folders = [RunFolder(path) for root in nearby for path in root.glob(f"*/{RUNS}/*") if path.is_dir()]
+    yield list_folders([*removal.folders, *folders, *dependents(removal.run.line.tip.run)])

@@ -1,0 +1,27 @@
+"""Takes attempts out of a store."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from loggers.journal.lineage import History
+from loggers.store import layout
+from loggers.store.history import one_of_each
+from loggers.store.snapshots import owner_of
+from loggers.store.store import Store
+
+
+def remove_attempts(store: Store, run_id: str, uids: Collection[str]) -> None:
+    """Their blobs are left for `gc`. An attempt's own record goes last, so that a second try can finish."""
+    files, history = store._files, History(store.attempts(run_id))
+    for snapshot in store._snapshots.load(run_id, store._skip_damaged):
+        if owner_of(snapshot, history).uid in uids:
+            files.delete(snapshot.path)
+    if history.attempts.keys() <= set(uids):
+        for entry in files.list(f"{layout.MEDIA}/{run_id}"):
+            files.delete(entry.path)
+    for delivered in store._attempts.load(run_id, store._skip_damaged):
+        if one_of_each([delivered])[0].uid in uids:
+            for entry in files.list(delivered.records):
+                files.delete(entry.path)
+            files.delete(delivered.path)
