@@ -123,6 +123,8 @@ class Scalars(BaseEvent, kw_only=True):
     epoch_steps: int | None = None
     between_steps: bool = False
     """Measured after iteration `step` was over. mmcv shows such a row at `step + 1`, so trackers do."""
+    partial: bool = False
+    """Written in the middle of its step, ahead of a checkpoint or an evaluation. A second row completes it."""
 
     def by_tag(self) -> dict[str, float]:
         prefix = self.mode + "/"

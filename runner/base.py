@@ -16,6 +16,7 @@ from torch import nn
 from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
 from loggers.events import Status
+from loggers.hooks.log_buffer import LogBuffer
 from loggers.run.exits import Terminated, status_of
 from loggers.run.signals import SignalsArgument
 from loggers.run.stopping import Stop, StopVote
@@ -29,8 +30,7 @@ from runner.dist import broadcast_object, follow_device, get_dist_info
 from runner.models import call_step, eval_mode, unwrap
 from runner.param_groups import get_lr, get_momentum, per_group
 from runner.randomness import isolated_rng
-from runner.recording.log_buffer import RunnerLogBuffer
-from runner.recording.recorder import Recorder
+from runner.recording.collector import StepCollector
 from runner.registration import HookRegistration
 from runner.schedules.preview import plan_run
 from runner.schedules.timeline import Timeline
@@ -87,8 +87,8 @@ class BaseRunner(HookRegistration, ABC):
         self.eval_contexts: list[ContextFactory] = []
         """Entered by `evaluating`."""
         self.saver = Saver(self)
-        self.log_buffer = RunnerLogBuffer()
-        self.recorder = Recorder(self)
+        self.log_buffer = LogBuffer()
+        self.recorder = StepCollector(self)
         self._stop = StopVote(True if stop_signals is None else stop_signals)
         self._has_run = False
         self.is_running = False
@@ -298,7 +298,7 @@ class BaseRunner(HookRegistration, ABC):
     def _run(self, data_loaders: Any, workflow: Any, **kwargs: Any) -> None:
         self.workflow = Workflow.parse(data_loaders, workflow, self)
         if self._has_run:
-            self.recorder = Recorder(self)
+            self.recorder = StepCollector(self)
         follow_device(self.model)
         with watching(self._stop):
             try:

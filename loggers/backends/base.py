@@ -5,14 +5,35 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import msgspec
 
 from loggers.errors import ArgumentError
 from loggers.events import Checkpoint, Event, Status
 
-CheckpointPolicy = Literal["last", "best", "all"] | None
+
+class Every(msgspec.Struct, frozen=True):
+    """Picks epoch or iteration `start`, and each `interval`-th after it. Both count from 1."""
+
+    start: int = 0
+    interval: int = 1
+    by_epoch: bool = False
+
+    def count(self, checkpoint: Checkpoint) -> int:
+        return checkpoint.epoch if self.by_epoch and checkpoint.epoch is not None else checkpoint.step
+
+    def includes(self, count: int) -> bool:
+        return count >= self.start and (count - self.start) % self.interval == 0
+
+
+CheckpointRule = Literal["last", "best", "all"] | Every
+CheckpointPolicy = CheckpointRule | tuple[CheckpointRule, ...] | None
+"""Which checkpoints a destination takes. `delivery/checkpoints.py` carries it out."""
+
+
+def rules_of(policy: CheckpointPolicy) -> tuple[CheckpointRule, ...]:
+    return () if policy is None else tuple(policy) if isinstance(policy, tuple | list) else (policy,)
 
 
 def upload_seconds(size: int) -> float:
@@ -71,17 +92,28 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     batch_size: ClassVar[int] = 1000
     """The most points in one `write`, unless a single row has more."""
     in_process: ClassVar[bool] = False
-    """Write from the training process, at once, with no cursor."""
+    """Write from the training process, at once. The journal does not list it, so `hookline sync` ignores it."""
     durable_on_close: ClassVar[bool] = False
     """Nothing is safe before `close` returns. After a failure, all since the last `close` is written again."""
     verbatim: ClassVar[bool] = False
     """Rows keep the step at which they were measured, and validation rows keep their LR."""
+    keeps_diffs: ClassVar[bool] = False
+    """`Provenance` comes with the uncommitted changes to the code."""
+
+    # A logger hook sets these on its backend. They have no annotation, so that they are not options.
+    runs_inline = False
+    """Already resolved, and written from the training process whatever the run's `delivery`."""
+    rows_come_from_hook = False
+    """The hook's `log` makes its rows, in place of the journal's training and validation rows."""
+    sdk_from_hook = cast(Any, None)
+    """For an inline tracker: a function that returns the hook's SDK objects, after starting the SDK if need be."""
 
     def __post_init__(self) -> None:
         kind = type(self).__name__
         if isinstance(self.interval, bool) or not isinstance(self.interval, int) or self.interval < 1:
             raise ArgumentError(f"{kind}: interval must be a positive integer, not {self.interval!r}")
-        if self.checkpoints not in ("last", "best", "all", None):
+        rules = rules_of(self.checkpoints)
+        if not all(isinstance(rule, Every) or rule in ("last", "best", "all") for rule in rules):
             raise ArgumentError(
                 f"{kind}: checkpoints must be 'last', 'best', 'all' or None, not {self.checkpoints!r}"
             )

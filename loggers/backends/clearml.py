@@ -97,3 +97,13 @@ class ClearMLBackend(Backend, kw_only=True):
     def close(self, status: Status) -> None:
         end_task(vars(self).pop("_task"), status)
         self._state.pop("unfinished", None)
+
+
+class InlineClearMLBackend(ClearMLBackend):
+    """Writes to the task that `ClearMLLoggerHook` has opened, and will close."""
+
+    def open(self, context: Context) -> None:
+        self._task, self._sent = self.sdk_from_hook(), set()
+        self._task.set_parameter("hookline/run", context.run_id)
+
+    def close(self, status: Status) -> None: ...

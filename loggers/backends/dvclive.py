@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
+from loggers._util.jsonable import merge_configs
 from loggers.backends.base import Backend, Context
 from loggers.errors import BlockedError, RejectedError
 from loggers.events import Config, Event, Image, Resume, Scalars, Status
@@ -44,10 +45,13 @@ class DvcliveBackend(Backend, kw_only=True):
 
     def open(self, context: Context) -> None:
         self._state = context.state
-        resume = "sizes" in self._state or self.live_kwargs.get("resume", False)
-        self._live = start_live(self.live_kwargs | {"dir": self.dir, "resume": resume})
+        self._live = self._start()
         self._metrics = Path(self._live.plots_dir, "metrics")
         self._state.setdefault("sizes", self._sizes())
+
+    def _start(self) -> Any:
+        resume = "sizes" in self._state or self.live_kwargs.get("resume", False)
+        return start_live(self.live_kwargs | {"dir": self.dir, "resume": resume})
 
     def write(self, events: Sequence[Event]) -> None:
         self._undo_unconfirmed()
@@ -58,7 +62,8 @@ class DvcliveBackend(Backend, kw_only=True):
                 case Image():
                     self._live.log_image(f"{checked_name(event.tag)}/{event.step}.png", event.file)
                 case Config():
-                    self._live.log_params(event.values)
+                    self._state["config"] = merge_configs(self._state.get("config", {}), event.values)
+                    self._live.log_params(self._state["config"])
                 case Resume():
                     self._drop_after(event.step)
         self._live.make_summary()
@@ -105,3 +110,15 @@ class DvcliveBackend(Backend, kw_only=True):
                         break
                     size, kept[name] = size + len(line), at
                 file.truncate(size)
+
+
+class InlineDvcliveBackend(DvcliveBackend):
+    """Writes to the `Live` that `DvcliveLoggerHook` holds, and will end."""
+
+    def _start(self) -> Any:
+        return self.sdk_from_hook()
+
+    def _undo_unconfirmed(self) -> None:
+        """No batch is repeated inline, and what else is in the files is the user's."""
+
+    def close(self, status: Status) -> None: ...

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 from msgspec.structs import replace
 
 from loggers._util.digest import size_of
-from loggers._util.jsonable import to_plain
+from loggers._util.jsonable import merge_configs, to_plain
 from loggers._util.notices import describe
 from loggers._util.secrets import redact
 from loggers.backends.base import Backend, CheckpointPolicy, Context, upload_seconds
@@ -104,13 +104,18 @@ class MlflowBackend(Backend, kw_only=True):
                 raise BlockedError(f"run {self._id} was deleted in MLflow; restore it there")
             if info.status != "RUNNING" and not self.run_id:
                 self._client.update_run(self._id, "RUNNING")
-            self._set_tags({**context.tags, **self.tags, _ID_TAG: context.run_id})
-            self._set_params(self.params)
+            self._describe_run()
+
+    def _describe_run(self) -> None:
+        self._set_tags({**self._context.tags, **self.tags, _ID_TAG: self._context.run_id})
+        self._set_params(self.params)
 
     def write(self, events: Sequence[Event]) -> None:
         try:
             with _translated(RejectedError):
-                self._write_metrics([event for event in events if isinstance(event, Scalars)])
+                self._log_metrics(
+                    [(row, self._metrics_of(row)) for row in events if isinstance(row, Scalars)]
+                )
                 for event in events:
                     if not isinstance(event, Scalars):
                         self._write_other(event)
@@ -124,18 +129,21 @@ class MlflowBackend(Backend, kw_only=True):
     def close(self, status: Status) -> None:
         with _translated(BlockedError):
             self._set_tags({"hookline.status": status})
-            if not self.run_id:
-                ended = int(self._state.get("time", self._context.started) * 1000)
-                self._client.set_terminated(self._id, STATUS[status], ended)
-            if self._state.get("creations", 0) > 1:
-                # A request that timed out may have been served after we had looked for its run.
-                for twin in self._runs_with_our_id(self._experiment):
-                    if twin.info.run_id != self._id and not twin.data.metrics:
-                        self._client.delete_run(twin.info.run_id)
+            self._end_run(status)
         try:
             self._upload_config()
         except Exception as error:
             self._context.notify(f"config.json could not be uploaded ({describe(error)})")
+
+    def _end_run(self, status: Status) -> None:
+        if not self.run_id:
+            ended = int(self._state.get("time", self._context.started) * 1000)
+            self._client.set_terminated(self._id, STATUS[status], ended)
+        if self._state.get("creations", 0) > 1:
+            # A request that timed out may still have created a run, after we had looked for one.
+            for twin in self._runs_with_our_id(self._experiment):
+                if twin.info.run_id != self._id and not twin.data.metrics:
+                    self._client.delete_run(twin.info.run_id)
 
     def _find_or_create_run(self) -> Any:
         from mlflow.exceptions import MlflowException
@@ -181,18 +189,21 @@ class MlflowBackend(Backend, kw_only=True):
         # A run id holds only letters, digits and `_.-`, so it cannot change the query.
         return list(self._client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{self._context.run_id}'"))
 
-    def _write_metrics(self, rows: list[Scalars]) -> None:
+    def _metrics_of(self, row: Scalars) -> dict[str, float]:
+        tags = row.by_tag()
+        is_validation = row.mode == "val" and row.values
+        if is_validation and row.epoch is not None and self._state.get("epoch_step") != row.step:
+            tags["epoch"], self._state["epoch_step"] = row.epoch, row.step
+        return {announced_name(tag, self._context.notify): value for tag, value in tags.items()}
+
+    def _log_metrics(self, rows: list[tuple[Scalars, dict[str, float]]]) -> None:
         from mlflow.entities import Metric
 
-        notify, metrics = self._context.notify, []
-        for row in rows:
-            tags = row.by_tag()
-            if row.mode == "val" and row.epoch is not None and self._state.get("epoch_step") != row.step:
-                tags["epoch"], self._state["epoch_step"] = row.epoch, row.step
-            milliseconds = int(row.time * 1000)
-            metrics += [
-                Metric(announced_name(tag, notify), v, milliseconds, row.step) for tag, v in tags.items()
-            ]
+        metrics = [
+            Metric(name, value, int(row.time * 1000), row.step)
+            for row, values in rows
+            for name, value in values.items()
+        ]
         if metrics:
             self._client.log_batch(self._id, metrics=metrics, synchronous=True)
 
@@ -216,7 +227,7 @@ class MlflowBackend(Backend, kw_only=True):
         except Exception as error:
             self._client.get_run(self._id)
             reason = f"the artifact store does not work ({describe(error)})"
-            if _cannot_pass(error):
+            if _is_permanent(error):
                 raise RejectedError(reason) from error
             if not can_give_up:
                 raise UploadError(reason) from error
@@ -240,7 +251,7 @@ class MlflowBackend(Backend, kw_only=True):
 
     def _write_config(self, values: dict[str, Any]) -> None:
         self._set_params(values)
-        self._state["config"] = self._state.get("config", {}) | values
+        self._state["config"] = merge_configs(self._state.get("config", {}), values)
         self._state["config_is_owed"] = True
         # A broken artifact store must not hold up the metrics. `close` tries again, and reports.
         with contextlib.suppress(Exception):
@@ -258,46 +269,56 @@ class MlflowBackend(Backend, kw_only=True):
             with tempfile.TemporaryDirectory() as scratch:
                 (renamed := Path(scratch, name)).symlink_to(path)
                 return self._upload(renamed, folder)
-        # The server answers only once the file is in its own store. The client has no argument for this.
-        os.environ[_TIMEOUT] = str(self._timeout + round(upload_seconds(size_of(path))))
-        try:
+        with self._time_to_upload(path):
             if path.is_dir():
                 self._client.log_artifacts(
                     self._id, str(path), f"{folder}/{path.name}" if folder else path.name
                 )
             else:
                 self._client.log_artifact(self._id, str(path), folder)
-        finally:
-            os.environ[_TIMEOUT] = str(self._timeout)
         return name
 
-    def _set_tags(self, values: Mapping[str, Any]) -> None:
-        from mlflow.entities import RunTag
+    @contextlib.contextmanager
+    def _time_to_upload(self, path: Path) -> Iterator[None]:
+        # The server answers only once the file is in its own store. The client has no argument for this.
+        os.environ[_TIMEOUT] = str(self._timeout + round(upload_seconds(size_of(path))))
+        try:
+            yield
+        finally:
+            os.environ[_TIMEOUT] = str(self._timeout)
 
-        tags = [RunTag(*pair) for pair in legal_texts(values, MAX_TAG, self._context.notify).items()]
-        self._client.log_batch(self._id, tags=tags, synchronous=True)
+    def _set_tags(self, values: Mapping[str, Any]) -> None:
+        self._log_texts(tags=legal_texts(values, MAX_TAG, self._context.notify), params={})
 
     def _set_params(self, values: Mapping[str, Any]) -> None:
-        from mlflow.entities import Param
-
         if not (params := legal_texts(values, MAX_PARAM, self._context.notify)):
             return
         held = self._client.get_run(self._id).data.params
-        if fresh := [Param(name, text) for name, text in params.items() if name not in held]:
-            self._client.log_batch(self._id, params=fresh, synchronous=True)
+        if fresh := {name: text for name, text in params.items() if name not in held}:
+            self._log_texts(tags={}, params=fresh)
         if changed := {name: text for name, text in params.items() if held.get(name, text) != text}:
             self._context.notify(
                 f"params cannot change, so tags hookline.changed.* hold the new {list(changed)}"
             )
             self._set_tags({f"hookline.changed.{name}": text for name, text in changed.items()})
 
+    def _log_texts(self, tags: dict[str, str], params: dict[str, str]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        self._client.log_batch(
+            self._id,
+            tags=[RunTag(*pair) for pair in tags.items()],
+            params=[Param(*pair) for pair in params.items()],
+            synchronous=True,
+        )
+
 
 def _http_status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def _cannot_pass(error: Exception) -> bool:
-    """For an upload's error."""
+def _is_permanent(error: Exception) -> bool:
+    """Whether an upload that failed with this error would fail the same way again."""
     return (
         isinstance(error, PermissionError | NotADirectoryError | ImportError)
         or type(error).__name__ == "NoCredentialsError"

@@ -53,7 +53,7 @@ def kind_of(backend: Backend) -> str:
     for name, entry in _entry_points().items():
         if entry.value == import_path(backend):
             return name
-    return type(backend).__name__.removesuffix("Backend").lower() or "backend"
+    return type(backend).__name__.removeprefix("Inline").removesuffix("Backend").lower() or "backend"
 
 
 def configure(cls: type[Backend], options: Mapping[str, Any]) -> Backend:

@@ -7,12 +7,13 @@ import os
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from loggers._util.jsonable import flatten
+from loggers._util.jsonable import flatten, merge_configs
 from loggers.backends.base import Backend, Context
 from loggers.backends.tfevents import frame, read_records
 from loggers.errors import FormatError
@@ -69,7 +70,7 @@ class TensorboardBackend(Backend, kw_only=True):
         self._trial = f"{context.name} {context.run_id}"
         directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
         size = self._state.get("size", 0)
-        # An attempt that does not have its predecessor's state may have begun within the same second.
+        # An attempt that starts without a state gets its number in the file name, which could else collide.
         first = int(self._state.setdefault("first_attempt", 1 if size else context.attempt))
         name = f"events.out.tfevents.{int(context.started)}.{context.run_id}"
         self._path = directory / (name if first == 1 else f"{name}.{first:03d}")
@@ -117,7 +118,7 @@ class TensorboardBackend(Backend, kw_only=True):
         self._state["step"] = getattr(event, "step", self._state["step"])
         match event:
             case Scalars():
-                yield self._scalars(event)
+                yield from self._scalars(event, self._new_tags(event))
             case Text():
                 yield self._text(event.tag, event.text)
             case Image() | Histogram():
@@ -140,25 +141,34 @@ class TensorboardBackend(Backend, kw_only=True):
     def _marker(self, step: int) -> Any:
         return self._event(step, session_log=self._proto.SessionLog(status=self._proto.SessionLog.START))
 
-    def _scalars(self, row: Scalars) -> Any:
-        record, tags = self._event(row.step), row.by_tag()
+    def _new_tags(self, row: Scalars) -> dict[str, float]:
+        """Without those that a resume has kept at this step."""
+        tags = row.by_tag()
         if kept := self._state["kept"]:
             tags = {tag: value for tag, value in tags.items() if [row.step, tag] not in kept}
             if row.step > kept[-1][0]:
                 self._state["kept"] = []
+        return tags
+
+    def _scalars(self, row: Scalars, tags: dict[str, float]) -> Iterator[Any]:
+        record = self._event(row.step)
         add = record.summary.value.add
         for tag, value in tags.items():
             added = add(tag=tag, simple_value=value)
             if row.between_steps and tag not in row.schedule:
                 added.metadata.summary_description = BETWEEN_STEPS
                 added.metadata.plugin_data.plugin_name = "scalars"
-        return record
+        yield record
+
+    def _written(self) -> list[tuple[Path, int]]:
+        """The run's event files, each with the size that counts."""
+        return [(self._path, self._state["size"])]
 
     def _resume(self, step: int) -> Iterator[Any]:
         """Purge what follows `step`, except a validation of `step` itself, which is shown one step later."""
         survivors: list[Any] = []
         with suppress(FormatError):  # TensorBoard stops at a damaged record too
-            for _, payload in read_records(self._path, self._state["size"]):
+            for _, payload in chain.from_iterable(starmap(read_records, self._written())):
                 record = self._proto.Event.FromString(payload or b"")
                 if record.HasField("session_log"):
                     survivors = [each for each in survivors if each.step < record.step]
@@ -194,7 +204,7 @@ class TensorboardBackend(Backend, kw_only=True):
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
         # Readers keep one set of hparams per run, so each set must be whole.
-        config = self._state["config"] = self._state.get("config", {}) | values
+        config = self._state["config"] = merge_configs(self._state.get("config", {}), values)
         yield self._summary(hparams_pb(hparams_of(config), self._trial, self._state["time"]))
         yield self._text("config", json.dumps(config, indent=2, ensure_ascii=False), step=0)
 

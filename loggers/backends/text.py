@@ -52,7 +52,7 @@ class TextBackend(Backend, kw_only=True):
         for event in events:
             match event:
                 case Scalars():
-                    if _is_worth_a_line(event):
+                    if event.mode != "system":
                         self._show_row(event)
                         records.append(_record(event, self.by_epoch))
                 case Text():
@@ -91,11 +91,6 @@ class TextBackend(Backend, kw_only=True):
         if self.console and (row.values or row.time - self._shown_at >= 1.0):
             self._shown_at = row.time
             self._show(self._lines.line(row))
-
-
-def _is_worth_a_line(row: Scalars) -> bool:
-    """A step that saved a checkpoint reports its duration afterwards, in a row of its own."""
-    return row.mode != "system" and bool(row.schedule or row.values.keys() != {"time"})
 
 
 def _position(event: Scalars | Text) -> dict[str, Any]:

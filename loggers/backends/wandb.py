@@ -20,7 +20,7 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
-from loggers._util.jsonable import to_plain
+from loggers._util.jsonable import merge_configs, to_plain
 from loggers._util.notices import describe
 from loggers._util.secrets import redact
 from loggers.backends.base import Backend, CheckpointPolicy, Context
@@ -33,6 +33,7 @@ from loggers.events import (
     Gap,
     Histogram,
     Image,
+    Keyed,
     Resume,
     Scalars,
     Status,
@@ -123,7 +124,7 @@ class WandbBackend(Backend, kw_only=True):
         return replace(self, project=project, entity=entity, init_kwargs=arguments)
 
     def prepare(self) -> None:
-        # Left by the trainer's own use of the SDK, it leads to a helper process that dies with the trainer.
+        # If the trainer uses the SDK too, this names its helper process, which dies with the trainer.
         os.environ.pop("WANDB_SERVICE", None)
 
     def open(self, context: Context) -> None:
@@ -143,8 +144,7 @@ class WandbBackend(Backend, kw_only=True):
             self._refuse_offline("W&B is offline")
         if "first_step" not in self._state:  # a run that others began goes on after their last row
             self._state["first_step"] = int(run.summary.get("_step", -1)) + 1 if run.resumed else 0
-        self._state.update(id=run.id, entity=run.entity or None, project=run.project or None)
-        self._state["online"] = not (run.offline or run.disabled)
+        self._remember_run()
         run.define_metric("iteration", hidden=True)
         run.define_metric("*", step_metric="iteration")
         for tag, summary in self.define_metric_cfg.items():
@@ -168,6 +168,12 @@ class WandbBackend(Backend, kw_only=True):
         run.summary["hookline/status"] = status
         run.finish(exit_code=EXIT_CODE[status])
         self._state["finished"] = self._offline_folders(self._state["id"])
+
+    def _remember_run(self) -> None:
+        run = self._run
+        entity, project = (str(name) if name else None for name in (run.entity, run.project))
+        self._state.update(id=str(run.id), entity=entity, project=project)
+        self._state["online"] = not (run.offline or run.disabled)
 
     def _arguments(self) -> dict[str, Any]:
         context = self._context
@@ -198,7 +204,7 @@ class WandbBackend(Backend, kw_only=True):
 
     def _discard_unfinished(self, run_id: str) -> None:
         folders = self._offline_folders(run_id)
-        if "finished" not in self._state:  # whatever is there already is not ours
+        if "finished" not in self._state:  # folders from before our first try are never discarded
             self._state["finished"] = folders
             self._context.save_state()
         for name in set(folders).difference(self._state["finished"]):
@@ -237,10 +243,15 @@ class WandbBackend(Backend, kw_only=True):
                 self._run.summary[f"hookline/gap_{event.seq}"] = event.describe()
                 return None
             case Config():
-                self._run.config.update(without_references(event.values), allow_val_change=True)
+                config = self._state["config"] = merge_configs(self._state.get("config", {}), event.values)
+                changed = {key: config[key] for key in event.values}  # the SDK replaces a section whole
+                self._run.config.update(without_references(changed), allow_val_change=True)
                 return None
             case _:
                 return None
+        return self._log(row, event)
+
+    def _log(self, row: dict[str, Any], event: Scalars | Keyed | Resume) -> None:
         row |= {
             "iteration": event.step,
             "_timestamp": event.time,
@@ -249,7 +260,10 @@ class WandbBackend(Backend, kw_only=True):
         if (epoch := getattr(event, "epoch", None)) is not None:
             row["epoch"] = epoch
         self._run.log(row, step=self._state["first_step"] + event.seq, commit=True)
-        return None
+
+    def _wait_for(self, artifact: Any) -> None:
+        if self._state["online"]:
+            artifact.wait()
 
     def _upload(self, event: Checkpoint | Artifact) -> None:
         try:
@@ -260,8 +274,7 @@ class WandbBackend(Backend, kw_only=True):
                 artifact = self._wandb.Artifact(name, type=event.kind, metadata={"step": event.step})
                 _add(artifact, Path(event.file))
                 logged = self._run.log_artifact(artifact, aliases=[f"step-{event.step}"])
-            if self._state["online"]:
-                logged.wait()
+            self._wait_for(logged)
         except OSError:
             raise
         except Exception as error:

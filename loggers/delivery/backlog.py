@@ -13,8 +13,10 @@ def backlog(folder: RunFolder) -> dict[str, int]:
     """Undelivered journal events by destination. A final status that has not arrived counts as one."""
     counts = {}
     for name, (_, through) in recorded_destinations(folder).items():
-        cursor, journal = read_cursor(folder, name), folder.journal(through)
-        if cursor.closed and (cursor.attempt, cursor.offset) >= (through, end_of_lines(journal)):
+        cursor = read_cursor(folder, name)
+        journal = folder.journal(through := cursor.last_owed(folder, through))
+        is_past = cursor.attempt > through
+        if is_past or (cursor.closed and (cursor.attempt, cursor.offset) >= (through, end_of_lines(journal))):
             counts[name] = 0
             continue
         last = last_event(journal)

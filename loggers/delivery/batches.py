@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,6 +15,8 @@ from loggers.errors import FormatError, RejectedError
 from loggers.events import Artifact, Checkpoint, Event, Image, Keyed, Scalars, Start
 from loggers.journal import staging
 from loggers.journal.folder import RunFolder
+
+_IMMUTABLE = frozenset({int, float, str, bool, type(None)})
 
 
 def make_context(
@@ -58,7 +61,7 @@ def batches(events: Sequence[Event], size: int) -> Iterator[list[Event]]:
 
 class BatchWriter:
     def __init__(
-        self, backend: Backend, folder: RunFolder, cursor: Cursor, notify: Callable[[str], None]
+        self, backend: Backend, folder: RunFolder | None, cursor: Cursor, notify: Callable[[str], None]
     ) -> None:
         self._backend = backend
         self._folder = folder
@@ -69,34 +72,34 @@ class BatchWriter:
     def send(self, batch: Sequence[Event]) -> None:
         """All or nothing, as far as the cursor is concerned."""
         cursor = self._cursor
-        state, listed, count = copy.deepcopy(cursor.state), len(cursor.skipped), cursor.skipped_count
+        state, listed, count = _snapshot(cursor.state), len(cursor.skipped), cursor.skipped_count
         try:
-            self._write([ready for event in batch if (ready := self._with_file(event))])
+            self._write([ready for event in batch if (ready := self._with_file(event))], state)
         except BaseException:
             self._restore(state)
             cursor.skipped, cursor.skipped_count = cursor.skipped[:listed], count
             raise
 
-    def _write(self, batch: Sequence[Event]) -> None:
+    def _write(self, batch: Sequence[Event], state: dict[str, Any]) -> None:
+        """`state` is a copy of the cursor's, to go back to."""
         if not batch:
             return
-        state = copy.deepcopy(self._cursor.state)
         try:
             self._backend.write(batch)
         except RejectedError as error:
             self._restore(state)
             if parts := _halves(batch):
                 for part in parts:
-                    self._write(part)
+                    self._write(part, _snapshot(self._cursor.state))
             else:
                 self._skip(batch[0], str(error))
 
-    def _restore(self, state: dict[str, object]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         self._cursor.state.clear()
-        self._cursor.state.update(state)
+        self._cursor.state.update(_snapshot(state))
 
     def _with_file(self, event: Event) -> Event | None:
-        if not isinstance(event, Checkpoint | Artifact | Image):
+        if self._folder is None or not isinstance(event, (Checkpoint, Artifact, Image)):
             return event
         try:
             if isinstance(event, Checkpoint):
@@ -115,6 +118,11 @@ class BatchWriter:
         if what not in self._reported and len(self._reported) < MAX_LISTED:
             self._reported.add(what)
             self._notify(f"skipped {what}: {reason[:300]}. `hookline runs` lists all that was skipped")
+
+
+def _snapshot(state: dict[str, Any]) -> dict[str, Any]:
+    """`deepcopy` is too slow for the text log, which is written on the training thread."""
+    return dict(state) if _IMMUTABLE.issuperset(map(type, state.values())) else copy.deepcopy(state)
 
 
 def _halves(batch: Sequence[Event]) -> list[Sequence[Event]]:

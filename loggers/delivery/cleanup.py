@@ -6,11 +6,15 @@ import os
 import threading
 from collections.abc import Callable
 
+import msgspec
+
 from loggers._util.notices import describe
+from loggers.backends.base import CheckpointPolicy
+from loggers.delivery.checkpoints import CheckpointChoice
 from loggers.delivery.cursor import read_cursor
 from loggers.delivery.destinations import recorded_destinations
 from loggers.errors import FormatError
-from loggers.events import Artifact, Checkpoint
+from loggers.events import Artifact, Checkpoint, Destination
 from loggers.journal import staging
 from loggers.journal.folder import RunFolder
 from loggers.journal.locks import is_held
@@ -41,12 +45,12 @@ class StagingCleaner:
     def _sweep(self) -> None:
         if not (slots := os.listdir(self._folder.path / staging.STAGED)):
             return
-        may_be_unannounced = is_held(self._folder.writer_lock)
+        is_live = is_held(self._folder.writer_lock)  # then a file may be staged that has no event yet
         self._scan()
         needed = self._needed()
         for slot in slots:
             event = self._staged.get(slot)
-            if slot not in needed and (event or not may_be_unannounced):
+            if slot not in needed and (event or not is_live):
                 staging.free(self._folder, slot, event if isinstance(event, Checkpoint) else None)
                 self._staged.pop(slot, None)
 
@@ -66,19 +70,27 @@ class StagingCleaner:
         postponed: set[str] = set()
         anyone_holds_checkpoints = False
         for name, (destination, through) in recorded_destinations(self._folder).items():
-            cursor, policy = read_cursor(self._folder, name), destination.options.get("checkpoints")
-            anyone_holds_checkpoints |= policy is not None
+            cursor, policy = read_cursor(self._folder, name), _policy_of(destination)
+            choice = CheckpointChoice(policy)
+            anyone_holds_checkpoints |= bool(policy)
             postponed.update(staging.slot_of(each.file) for each in cursor.postponed)
             if cursor.closed and cursor.attempt >= through and not cursor.waiting:
                 continue
-            if policy in ("last", "best"):
-                needed_seqs.add(self._newest.get(policy, 0))
+            needed_seqs.update(self._newest.get(tag, 0) for tag in choice.final_tags)
             needed_seqs.update(
                 event.seq
                 for event in self._staged.values()
                 if event.seq > cursor.journal_seq
-                and (policy == "all" if isinstance(event, Checkpoint) else event.to == name)
+                and (choice.goes_at_once(event) if isinstance(event, Checkpoint) else event.to == name)
             )
         if not anyone_holds_checkpoints or is_held(self._folder.writer_lock):
             needed_seqs.update(self._newest.values())  # for a later `hookline sync --to`
         return postponed | {slot for slot, event in self._staged.items() if event.seq in needed_seqs}
+
+
+def _policy_of(destination: Destination) -> CheckpointPolicy:
+    try:
+        policy: CheckpointPolicy = msgspec.convert(destination.options.get("checkpoints"), CheckpointPolicy)
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{destination.name} has an unknown checkpoint policy ({error})") from error
+    return policy

@@ -10,7 +10,8 @@ import msgspec
 
 from loggers._util.files import write_whole
 from loggers._util.jsonable import spell_non_finite
-from loggers.delivery.windows import StepAxis, Windows
+from loggers.delivery.step_axis import StepAxis
+from loggers.delivery.windows import Windows
 from loggers.errors import FormatError
 from loggers.events import Checkpoint, Destination, Status
 from loggers.journal.folder import RunFolder, is_safe_name
@@ -37,6 +38,9 @@ class Cursor(msgspec.Struct, kw_only=True):
     axis: StepAxis = msgspec.field(default_factory=StepAxis)
     waiting: dict[str, Checkpoint] = {}
     """The checkpoint that goes up when the run ends, by tag."""
+    picked: tuple[str, int] | None = None
+    """The path and step of this attempt's newest checkpoint that went up at once."""
+    has_sent_best: bool = False
     postponed: list[Checkpoint] = []
     """Checkpoints whose upload failed while all else could go on, oldest first."""
     superseded: dict[int, float] = {}
@@ -48,6 +52,14 @@ class Cursor(msgspec.Struct, kw_only=True):
     """The settings of a destination that `hookline sync --to` added."""
     changed: dict[int, Destination] = {}
     """By attempt, what `hookline sync --set` put in place of the journal's settings."""
+    inline: list[int] = []
+    """Attempts that the training process delivered itself."""
+
+    def last_owed(self, folder: RunFolder, through: int) -> int:
+        """The last attempt up to `through` that is a courier's to deliver, or 0."""
+        if through not in self.inline:
+            return through
+        return max((n for n in folder.attempts() if n < through and n not in self.inline), default=0)
 
     def skip(self, what: str) -> None:
         self.skipped_count += 1

@@ -12,7 +12,10 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import asdict
+
 from loggers._util import notices
+from loggers._util.jsonable import to_plain
 from loggers._util.secrets import MASK, redact
 from loggers._util.signing import is_signed, sign
 from loggers.backends.base import Backend
@@ -25,7 +28,11 @@ from loggers.journal.reader import read_starts
 
 
 def remember(name: str, backend: Backend) -> Destination:
-    kind, options = kind_of(backend), redact(options_of(backend))
+    try:
+        options = options_of(backend)
+    except ArgumentError:  # an inline backend's options may be any objects
+        options = to_plain(asdict(backend))
+    kind, options = kind_of(backend), redact(options)
     try:
         signature = sign([kind, options])
     except OSError as error:

@@ -7,14 +7,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from loggers.backends.base import Backend
 from loggers.delivery.batches import BatchWriter, batches, make_context
 from loggers.delivery.cursor import Cursor, read_cursor, save_cursor
 from loggers.delivery.router import Router
 from loggers.errors import BlockedError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
+from loggers.journal.attempts import surviving_steps
 from loggers.journal.folder import RunFolder
-from loggers.journal.reader import CHUNK_BYTES, is_live, read_chunk, read_starts, surviving_steps
+from loggers.journal.reader import CHUNK_BYTES, end_of_lines, is_live, read_chunk, read_starts
 
 _UPLOAD_RETRY_SECONDS = 10.0
 
@@ -28,10 +31,14 @@ class Delivery:
         self._folder = folder
         self._name = name
         self._backend = backend
-        self._through = through
         self._notify = notify
         self._retry_at = 0.0
         self._saved = read_cursor(folder, name)
+        self._through = self._saved.last_owed(folder, through)
+        if self._saved.attempt in self._saved.inline and not self._saved.closed:
+            # An inline attempt that was killed. Its state is older than what the backend wrote.
+            end = end_of_lines(folder.journal(self._saved.attempt))
+            self._saved = replace(self._saved, offset=end, ending="killed", closed=True, state={})
         if self._saved.attempt == 0:
             self._saved.attempt = folder.attempts()[0]
             limits = surviving_steps(folder)
@@ -80,7 +87,7 @@ class Delivery:
         chunk = read_chunk(self._folder.journal(cursor.attempt), cursor.offset)
         self._has_read_all = was_live and chunk.end - cursor.offset < CHUNK_BYTES
         if chunk.end > cursor.offset:
-            # A copy of a live run looks killed. If the rest is copied later, delivery goes on.
+            # Reopen an attempt that was closed as killed: it was a copy of a live run, and has grown since.
             cursor.offset, cursor.ending, cursor.closed = chunk.end, None, False
             for problem in chunk.problems:
                 cursor.skip(problem)
@@ -88,6 +95,7 @@ class Delivery:
             self._queue(self._route(chunk.events))
         elif cursor.closed:
             later = [n for n in self._folder.attempts() if cursor.attempt < n <= self._through]
+            later = [n for n in later if n not in cursor.inline]
             self.done = not later
             if later:
                 cursor.attempt, cursor.offset, cursor.ending, cursor.closed = later[0], 0, None, False
@@ -132,7 +140,7 @@ class Delivery:
         self.outbox.popleft()
 
     def _send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """One that fails by itself lets the metrics pass. Checkpoints keep their order, so `last` stays true."""
+        """A failed upload is postponed while metrics go on. Later ones queue behind it, so `last` stays newest."""
         postponed, started = self.cursor.postponed, time.monotonic()
         if postponed and checkpoint is not postponed[0]:
             postponed.append(checkpoint)

@@ -1,50 +1,173 @@
-"""Delivery from the training process, at once and without a cursor: the console, and backends for tests."""
+"""Delivery from the training process: the text log, inline trackers, and hooks with a `log` of their own."""
 
 from __future__ import annotations
+
+import math
+import shlex
+import time
+from collections import deque
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from loggers._util import notices
 from loggers.backends.base import Backend
 from loggers.delivery.batches import BatchWriter, batches, make_context
-from loggers.delivery.cursor import Cursor
+from loggers.delivery.cursor import Cursor, cursor_path, read_cursor, save_cursor
 from loggers.delivery.router import Router
-from loggers.events import End, Event, Scalars, Start
+from loggers.delivery.step_axis import StepAxis
+from loggers.delivery.windows import Windows
+from loggers.errors import HooklineError
+from loggers.events import Artifact, Checkpoint, End, Event, Scalars, Start
+from loggers.journal import staging
 from loggers.journal.folder import RunFolder
+from loggers.journal.locks import Lock
+from loggers.journal.reader import end_of_lines, read_starts
+
+_PAUSE_FACTOR = 20
+"""A call that took 1 s to fail is followed by 20 s without calls, so a dead tracker costs 5% at most."""
+_MAX_WAITING_EVENTS = 10_000
 
 
 class InProcessDelivery:
-    """A failure costs this destination its rows, with a warning. The journal still has them."""
+    """Never raises. A failed write costs this destination that batch; the journal still has it.
 
-    def __init__(self, folder: RunFolder, start: Start, name: str, backend: Backend) -> None:
+    `folder` and `start` are None for a backend that holds no files and needs no `open`. The caller serialises calls.
+    """
+
+    def __init__(
+        self, name: str, backend: Backend, folder: RunFolder | None = None, start: Start | None = None
+    ) -> None:
         self._name = name
         self._backend = backend
+        self._folder = folder
         self._once = notices.Once()
-        cursor = Cursor()
+        self._saved = (
+            SavedCursor(folder, name, start) if folder and start and not backend.in_process else None
+        )
+        self._cursor = cursor = self._saved.cursor if self._saved else Cursor()
         self._router = Router(name, backend, cursor, self._notify)
         self._batches = BatchWriter(backend, folder, cursor, self._notify)
-        self._context = make_context(folder, [start], cursor, self._notify)
-        self._is_open = False
+        self._unopened = make_context(folder, [start], cursor, self._notify) if folder and start else None
+        self._outbox: deque[list[Event]] = deque()
+        self._paused_until = 0.0
 
     def deliver(self, event: Event) -> None:
-        try:
-            if not self._is_open:
-                self._backend.open(self._context)
-                self._is_open = True
-            if isinstance(event, Scalars):
-                if rows := self._router.route_at_once(event):
-                    self._backend.write(rows)
+        backend = self._backend
+        if type(event) is Scalars:
+            if backend.rows_come_from_hook and event.samples and event.mode != "system":
                 return
-            events = (
-                self._router.finish(is_final=True) if isinstance(event, End) else self._router.route(event)
-            )
-            for batch in batches(events, self._backend.batch_size):
-                self._batches.send(batch)
-            if isinstance(event, End):
-                self._backend.close(event.status)
+            events = self._router.route(event)
+            if backend.in_process:
+                events += self._router.release()
+        elif isinstance(event, End):
+            self._close(event)
+            return
+        else:
+            events = self._router.route(event)
+        self._cursor.journal_seq = max(self._cursor.journal_seq, event.seq)
+        if events or self._outbox or self._unopened:
+            self.send(events)
+
+    def send(self, events: list[Event]) -> None:
+        """Write events that have passed the router, unless a failure has paused this destination."""
+        if len(self._outbox) < _MAX_WAITING_EVENTS:
+            self._outbox.extend([events] if len(events) == 1 else batches(events, self._backend.batch_size))
+        elif events:
+            self._cursor.skip("events that came while the tracker was failing")
+        if (started := time.monotonic()) < self._paused_until:
+            return
+        try:
+            if self._unopened:
+                self._backend.open(self._unopened)
+                self._unopened = None
+                self._save()
+            has_uploaded = False
+            while self._outbox:
+                started = time.monotonic()
+                self._batches.send(batch := self._outbox.popleft())
+                has_uploaded |= isinstance(batch[0], (Checkpoint, Artifact))
+            if has_uploaded:
+                self._save()  # so that the staged files can be freed
         except Exception as error:
-            self._once.warn(
-                type(error).__name__,
-                f"{self._name} failed ({notices.describe(error)}). Training continues; the journal has its points.",
-            )
+            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
+            self._report(error)
+
+    def send_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Send the file at `checkpoint.path`, whatever the backend's policy."""
+        if self._folder:
+            file = staging.stage(self._folder, Path(checkpoint.path), link=True)
+            self.send([self._router.numbered(replace(checkpoint, file=file))])
+
+    def _close(self, end: End) -> None:
+        self._paused_until = 0.0
+        self.send(self._router.finish(is_final=True))
+        self._paused_until = math.inf
+        if self._unopened:
+            return  # it has nothing of this attempt, so `hookline sync` can send it all
+        if self._outbox:
+            self._cursor.skip("events that came while the tracker was failing")
+        try:
+            self._backend.close(end.status)
+        except Exception as error:
+            self._report(error)
+        self._cursor.journal_seq, self._cursor.ending, self._cursor.closed = end.seq, end.status, True
+        self._save()
+
+    def _save(self) -> None:
+        try:
+            if self._saved:
+                self._saved.save()
+        except (OSError, TypeError, HooklineError) as error:
+            self._notify(f"its cursor could not be saved ({notices.describe(error)})")
+
+    def _report(self, error: Exception) -> None:
+        cause, advice = notices.describe(error), ""
+        if self._saved and self._folder and not self._unopened:
+            self._cursor.skip(f"a write that failed: {cause}")
+            command = f"hookline sync {shlex.quote(str(self._folder.path))} --to {self._saved.kind}:copy"
+            advice = f" For a whole copy, run: {command}"
+        message = f"{self._name} failed inline ({cause}). Training continues; the journal has its points."
+        self._once.warn(type(error).__name__, message + advice)
 
     def _notify(self, message: str) -> None:
         self._once.warn(message, f"{self._name}: {message}")
+
+
+class SavedCursor:
+    """An inline tracker's cursor. It tells `pull` where the run is, and couriers to leave this attempt out."""
+
+    def __init__(self, folder: RunFolder, name: str, start: Start) -> None:
+        self._folder, self._name, self._attempt = folder, name, start.attempt
+        self.kind = next((each.backend for each in start.destinations if each.name == name), name)
+        try:
+            earlier = read_cursor(folder, name)
+            self._is_ours = not any(
+                (each.attempt, True) > (earlier.attempt, earlier.closed)
+                for each in read_starts(folder)
+                if each.attempt < start.attempt
+                and each.attempt not in earlier.inline
+                and any(destination.name == name for destination in each.destinations)
+            )
+            """False while an earlier attempt is still owed: the saved position and state are then a courier's."""
+        except (OSError, HooklineError):
+            earlier, self._is_ours = Cursor(), False  # `save` meets the same fault, and it is reported then
+        # The state of an attempt that was killed is older than what its backend wrote.
+        base = earlier if self._is_ours and earlier.closed else Cursor()
+        self.cursor = replace(base, attempt=start.attempt, ending=None, closed=False, windows=Windows())
+
+    def save(self) -> None:
+        folder, cursor = self._folder, self.cursor
+        path = cursor_path(folder, self._name, "lock")
+        path.parent.mkdir(exist_ok=True)
+        if not (lock := Lock(path)).acquire():
+            return  # an earlier attempt's courier is still at work; the next save tries again
+        try:
+            saved = read_cursor(folder, self._name)
+            inline = sorted({*saved.inline, self._attempt})
+            if self._is_ours:
+                offset = end_of_lines(folder.journal(self._attempt))
+                saved = replace(cursor, offset=offset, windows=Windows(), axis=StepAxis(), waiting={})
+            save_cursor(folder, self._name, replace(saved, inline=inline))
+        finally:
+            lock.release()

@@ -7,9 +7,22 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from loggers.backends.base import Backend
+from loggers.delivery.checkpoints import CheckpointChoice
 from loggers.delivery.cursor import Cursor
-from loggers.delivery.windows import StepAxis
-from loggers.events import Artifact, Checkpoint, Dropped, End, Event, Keyed, Pause, Plan, Scalars, Start
+from loggers.delivery.step_axis import StepAxis
+from loggers.events import (
+    Artifact,
+    Checkpoint,
+    Dropped,
+    End,
+    Event,
+    Keyed,
+    Pause,
+    Plan,
+    Provenance,
+    Scalars,
+    Start,
+)
 
 
 class Router:
@@ -20,59 +33,45 @@ class Router:
         self._backend = backend
         self._cursor = cursor
         self._notify = notify
+        self._checkpoints = CheckpointChoice(backend.checkpoints)
 
     def route(self, event: Event) -> list[Event]:
         cursor = self._cursor
         if isinstance(event, Scalars):
             return self._rows(cursor.windows.add(event, self._backend))
         if isinstance(event, Pause):
-            return self._seal()
+            return self.release()
         if isinstance(event, Start | Dropped | End):
             return []
         if isinstance(event, Plan):
             cursor.windows.total_steps = event.total_steps
+        if isinstance(event, Provenance) and not self._backend.keeps_diffs:
+            event = replace(event, diff="")
         if isinstance(event, Checkpoint):
-            return self._checkpoint(event)
+            return [self.numbered(event)] if self._checkpoints.offer(event, cursor) else []
         if isinstance(event, Artifact) and event.to not in (None, self._name):
             return []
         if isinstance(event, Keyed | Artifact) and not isinstance(event, self._backend.holds):
             kind = "file" if isinstance(event, Artifact) else type(event).__name__.lower()
             self._notify(f"cannot hold {kind}s; they stay in the run's folder")
             return []
-        return [self._numbered(event)]
+        return [self.numbered(event)]
 
-    def route_at_once(self, row: Scalars) -> list[Event]:
-        """Without waiting to see whether more comes at the row's step."""
-        windows = self._cursor.windows
-        rows = windows.add(row, self._backend)
-        if windows.late and self._backend.verbatim:
-            windows.late.discard("time")  # it follows each checkpoint, and a line is better off not waiting
-        return self._rows(rows + windows.seal(self._backend))
-
-    def _seal(self) -> list[Event]:
-        return self._rows(self._cursor.windows.seal(self._backend))
+    def release(self) -> list[Event]:
+        """The rows that were only waiting to see whether more would come at their step."""
+        return self._rows(self._cursor.windows.release(self._backend))
 
     def finish(self, *, is_final: bool) -> list[Event]:
-        """What the end of an attempt lets go. A later attempt has a later last checkpoint, so ours waits."""
+        """The last rows of an attempt and, if no later attempt follows, its last and best checkpoints."""
         cursor = self._cursor
         events = self._rows(cursor.windows.finish(self._backend))
-        events += [self._numbered(row) for row in cursor.axis.release()]
-        cursor.axis = StepAxis()
-        cursor.seq += 1  # taken whether or not a checkpoint goes, so that replays number alike
-        if is_final:
-            wanted = cursor.waiting.get(self._backend.checkpoints or "")
-            events += [replace(wanted, seq=cursor.seq)] if wanted else []
-            if not wanted and self._backend.checkpoints == "best" and cursor.waiting:
-                self._notify("checkpoints='best', but no checkpoint was marked as the best")
-            cursor.waiting = {}
-        return events
-
-    def _checkpoint(self, checkpoint: Checkpoint) -> list[Event]:
-        if self._backend.checkpoints == "all":
-            return [self._numbered(checkpoint)]
-        if self._backend.checkpoints is not None:
-            self._cursor.waiting |= dict.fromkeys(checkpoint.tags, checkpoint)
-        return []
+        events += [self.numbered(row) for row in cursor.axis.release()]
+        cursor.axis, cursor.picked = StepAxis(), None
+        # Their numbers are used up even if they do not go, so that every replay numbers later events alike.
+        first = cursor.seq + 1
+        cursor.seq += max(len(self._checkpoints.final_tags), 1)
+        final = self._checkpoints.at_the_end(cursor, self._notify) if is_final else []
+        return events + [replace(checkpoint, seq=seq) for seq, checkpoint in enumerate(final, first)]
 
     def _rows(self, rows: list[Scalars]) -> list[Event]:
         if not rows:
@@ -84,8 +83,8 @@ class Router:
             rows = [placed for row in rows for placed in self._cursor.axis.place(row, repeated)]
             for tag in repeated:
                 self._notify(f"{tag!r} was logged again at a step already delivered; the first value stays")
-        return [self._numbered(row) for row in rows]
+        return [self.numbered(row) for row in rows]
 
-    def _numbered(self, event: Event) -> Event:
+    def numbered(self, event: Event) -> Event:
         self._cursor.seq += 1
         return replace(event, seq=self._cursor.seq)

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 import importlib
-import math
 import sys
 from collections.abc import Mapping
 from typing import Any
 
-from loggers._util.jsonable import flatten
-from loggers.backends.clearml import ClearMLBackend, continuing, end_task
-from loggers.errors import RejectedError
+from loggers.backends.clearml import ClearMLBackend, InlineClearMLBackend, continuing, end_task
 from loggers.events import Status
-from loggers.hooks.config import runner_config
+from loggers.hooks.base import original
+from loggers.hooks.runner_view import RunnerView
 from loggers.hooks.tracker import TrackerHook
 
 
+@original
 class ClearMLLoggerHook(TrackerHook):
     """Metrics and the config. `init_kwargs` go to `clearml.Task.init`.
 
     `task` and `task_logger` exist inline. A task that you have opened selects that, and is yours to close.
     """
+
+    _inline_backend = InlineClearMLBackend
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class ClearMLLoggerHook(TrackerHook):
     def make_backend(self, **common: Any) -> ClearMLBackend:
         return ClearMLBackend(init_kwargs=dict(self.init_kwargs or {}), **common)
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         tasks = self.clearml.Task
         users_task = tasks.current_task()
         arguments = dict(self.init_kwargs or {})
@@ -58,15 +59,10 @@ class ClearMLLoggerHook(TrackerHook):
         self.task_logger = self.task.get_logger()
         self._owns_task = self.task is not users_task
         memory["id"] = str(self.task.id)
-        self.task.update_parameters({f"General/{k}": v for k, v in flatten(runner_config(runner)).items()})
 
-    def write_inline(self, tags: dict[str, Any], step: int) -> None:
-        for tag, value in tags.items():
-            if math.isfinite(value):
-                self.task_logger.report_scalar(tag, tag, value, step)
-            else:
-                self.warn_of(RejectedError(f"ClearML would show {value} as 0"), f"left out {tag!r}")
+    def _sdk(self) -> Any:
+        return self.task
 
-    def close_inline(self, runner: Any, status: Status) -> None:
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
         if self._owns_task:
             end_task(self.task, status)

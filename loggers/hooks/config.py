@@ -6,9 +6,10 @@ from typing import Any
 
 from loggers._util.jsonable import to_plain
 from loggers._util.secrets import redact
+from loggers.hooks.runner_view import RunnerView
 
 
-def runner_config(runner: Any) -> dict[str, Any]:
+def runner_config(runner: RunnerView) -> dict[str, Any]:
     """`meta['config_dict']`, then the rest of `meta`, as plain data without secrets."""
     meta = {key: value for key, value in (runner.meta or {}).items() if key not in ("hook_msgs", "fp16")}
     config = to_plain(meta.pop("config_dict", None) or {})

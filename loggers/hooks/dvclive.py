@@ -7,17 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from loggers._util.ranks import global_rank
-from loggers.backends.dvclive import DvcliveBackend, checked_name, start_live
+from loggers.backends.dvclive import DvcliveBackend, InlineDvcliveBackend, start_live
 from loggers.events import Status
-from loggers.hooks.config import runner_config
+from loggers.hooks.base import original
+from loggers.hooks.runner_view import RunnerView
 from loggers.hooks.tracker import TrackerHook
 
 
+@original
 class DvcliveLoggerHook(TrackerHook):
     """Metrics and the config. `model_file` is saved after each training epoch; `kwargs` go to `dvclive.Live`.
 
     A `Live` of your own, given as `dvclive`, is written to inline and is yours to end.
     """
+
+    _inline_backend = InlineDvcliveBackend
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class DvcliveLoggerHook(TrackerHook):
         arguments = dict(self.kwargs)
         return DvcliveBackend(dir=os.fspath(arguments.pop("dir", "dvclive")), live_kwargs=arguments, **common)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: RunnerView) -> None:
         if self.model_file is not None and global_rank() == 0:
             file = Path(self.model_file)
             try:
@@ -57,18 +61,14 @@ class DvcliveLoggerHook(TrackerHook):
             except Exception as error:
                 self.warn_of(error, f"could not save {file}")
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         if self._owns_live:
             self.dvclive = start_live({"resume": "opened" in memory} | self.kwargs)
             memory["opened"] = True
-        self.dvclive.log_params(runner_config(runner))
 
-    def write_inline(self, tags: dict[str, Any], step: int) -> None:
-        self.dvclive.step = step
-        for tag, value in tags.items():
-            self.dvclive.log_metric(checked_name(tag), value)
-        self.dvclive.make_summary()
+    def _sdk(self) -> Any:
+        return self.dvclive
 
-    def close_inline(self, runner: Any, status: Status) -> None:
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
         if self._owns_live:
             self.dvclive.end()

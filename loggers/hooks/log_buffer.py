@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from loggers.delivery.means import weighted_mean
 from loggers.errors import ArgumentError
 from loggers.run.values import to_number
 
@@ -14,7 +16,13 @@ _MAX_UPDATES = 10_000
 
 
 class LogBuffer:
-    """The history holds the latest 10,000 updates. Loggers do not read it: each has a window of its own."""
+    """The history holds the latest 10,000 updates. Loggers do not read it: each has a window of its own.
+
+    `output` holds three things: what `average` computed, results that are logged already and only `show`n to
+    later hooks, and what hooks have written there to be logged.
+    """
+
+    _shown: Mapping[str, Any] = {}
 
     def __init__(self) -> None:
         self.output: dict[str, Any] = {}
@@ -38,9 +46,9 @@ class LogBuffer:
         for name, value in values.items():
             if type(value) is not float:
                 try:
-                    values[name] = to_number(value)
+                    values[name] = _compact(to_number(value))
                 except (ValueError, RuntimeError):
-                    # Reported when the row is recorded. Kept in the history, logits would fill the device.
+                    # Not a number: reported when the row is recorded, and left out of the history to save memory.
                     numbers = {key: each for key, each in numbers.items() if key != name}
                 else:
                     numbers[name] = values[name]
@@ -52,21 +60,53 @@ class LogBuffer:
         if n < 0:
             raise ArgumentError(f"n must be 0 or more, not {n}")
         for name, pairs in _by_name(self._history).items():
-            numbers = [(float(value), count) for value, count in pairs[-n:]]
-            if weight := sum(count for _, count in numbers):
-                mean = sum(value * count for value, count in numbers) / weight
-                self.output[name] = self._averaged[name] = mean
+            values, counts = zip(*pairs[-n:], strict=True)
+            if sum(counts):
+                self.output[name] = self._averaged[name] = weighted_mean([*map(float, values)], counts)
         self.ready = True
 
     def clear(self) -> None:
-        """Values that are not yet recorded stay owed to the journal."""
+        """Updates that are not in the journal yet will still get there."""
         self._history.clear()
         self.clear_output()
 
     def clear_output(self) -> None:
         self.output.clear()
         self._averaged.clear()
-        self.ready = False
+        self._shown, self.ready = {}, False
+
+    def clear_history(self) -> None:
+        """As `clear`, but what a hook has left in `output` is still to be logged."""
+        ready, written = self.ready, self.take_output()
+        self.clear()
+        self.output.update(written)
+        self.ready = ready and bool(written)
+
+    def show(self, results: Mapping[str, Any]) -> None:
+        """Put values that are already logged in `output`, for later hooks of this stage to read."""
+        if results:
+            self._shown = {**self._shown, **results}
+            self.output.update(results)
+            self.ready = True
+
+    @contextmanager
+    def keeping_results(self) -> Iterator[None]:
+        """Show the same results again after a block that empties `output`."""
+        shown = self._shown
+        yield
+        self.show({**shown, **self._shown})
+
+    @contextmanager
+    def own_output(self) -> Iterator[None]:
+        """An empty `output` for the block. What other hooks have left there is put back afterwards."""
+        with self.keeping_results():
+            ready, written = self.ready, self.take_output()
+            yield
+            if ready and written:
+                self.output.update(written)
+                self.ready = True
+            elif written:  # Training values, which must not be taken for results once `ready` is set.
+                self.update(written)
 
     def take_updates(self) -> list[Update]:
         """What has come since the last call."""
@@ -87,10 +127,21 @@ class LogBuffer:
 
     def take_output(self) -> dict[str, Any]:
         """What hooks have put straight into `output`, as mmcv's evaluation hooks do."""
-        written = {name: v for name, v in self.output.items() if self._averaged.get(name) is not v}
+        written = {
+            name: value
+            for name, value in self.output.items()
+            if self._averaged.get(name) is not value and self._shown.get(name) is not value
+        }
         written.pop("eval_iter_num", None)
         self.clear_output()
         return written
+
+
+def _compact(number: Any) -> Any:
+    """A scalar on a device can be a view of a large buffer, as `mse_loss`'s is, and would keep all of it alive."""
+    if type(number) is float or number.untyped_storage().nbytes() <= number.element_size():
+        return number
+    return number.clone()
 
 
 def _by_name(updates: Iterable[Update]) -> dict[str, list[tuple[Any, float]]]:
@@ -103,7 +154,6 @@ def _by_name(updates: Iterable[Update]) -> dict[str, list[tuple[Any, float]]]:
 
 def _mean_or_last(pairs: list[tuple[Any, float]]) -> Any:
     try:
-        weighted = [(to_number(value), float(count)) for value, count in pairs]
-        return sum(value * count for value, count in weighted) / sum(count for _, count in weighted)
+        return weighted_mean([to_number(value) for value, _ in pairs], [float(count) for _, count in pairs])
     except (TypeError, ValueError, RuntimeError, ZeroDivisionError):
         return pairs[-1][0]  # a text, or something that is reported when the row is recorded

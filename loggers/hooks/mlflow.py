@@ -8,25 +8,26 @@ import importlib
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-from loggers._util import notices
-from loggers._util.digest import digest_path, size_of
 from loggers._util.jsonable import to_plain
 from loggers._util.models import unwrap
 from loggers._util.secrets import redact
 from loggers.backends.base import CheckpointPolicy
-from loggers.backends.mlflow import STATUS, MlflowBackend, checkpoint_tags
-from loggers.backends.mlflow_names import MAX_PARAM, MAX_TAG, announced_name, legal_texts
+from loggers.backends.mlflow import STATUS, MlflowBackend
+from loggers.backends.mlflow_inline import InlineMlflowBackend
 from loggers.events import Status
-from loggers.hooks.config import runner_config
+from loggers.hooks.base import original
+from loggers.hooks.runner_view import RunnerView
 from loggers.hooks.tracker import TrackerHook
 from loggers.run import Run
 
 
+@original
 class MlflowLoggerHook(TrackerHook):
     """Metrics, the config as params, the last checkpoint and, with `log_model`, the model at `runs:/<id>/models`."""
+
+    _inline_backend = InlineMlflowBackend
 
     def __init__(
         self,
@@ -49,7 +50,6 @@ class MlflowLoggerHook(TrackerHook):
         self.params = params
         self.log_model = log_model
         self.tracking_uri = tracking_uri
-        self._warnings = notices.Once()
         self.check_arguments()
 
     @functools.cached_property
@@ -69,16 +69,22 @@ class MlflowLoggerHook(TrackerHook):
             tracking_uri=self.tracking_uri, exp_name=self.exp_name, tags=tags, params=params, **common
         )
 
-    def add_artifacts(self, runner: Any, run: Run, status: Status) -> None:
-        if self.log_model and status == "finished":
-            try:
-                with self.artifact(run, "models", kind="model") as path, _without_advice():
-                    self.mlflow_pytorch.save_model(unwrap(runner.model), path, **self._model_options())
-            except Exception as error:
-                self.warn_of(error, "could not save the model")
+    def add_artifacts(self, runner: RunnerView, run: Run, status: Status) -> None:
+        if not (self.log_model and status == "finished"):
+            return
+        try:
+            model, options = unwrap(runner.model), self._model_options()
+            with _without_advice():
+                if self._is_open:
+                    self.mlflow_pytorch.log_model(model, name="models", **options)
+                else:
+                    with self.artifact(run, "models", kind="model") as path:
+                        self.mlflow_pytorch.save_model(model, path, **options)
+        except Exception as error:
+            self.warn_of(error, "could not save the model")
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
-        mlflow, backend = self.mlflow, self.make_backend()
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
+        mlflow = self.mlflow
         if self.tracking_uri:
             mlflow.set_tracking_uri(self.tracking_uri)
         if self.exp_name:
@@ -87,27 +93,15 @@ class MlflowLoggerHook(TrackerHook):
             memory["run_id"] = mlflow.start_run(memory.get("run_id")).info.run_id
         self._run_id = mlflow.active_run().info.run_id
         self._owns_run = self._run_id == memory.get("run_id")
-        if backend.tags:
-            self._try(lambda: mlflow.set_tags(legal_texts(backend.tags, MAX_TAG, self._notify)))
-        if params := legal_texts(runner_config(runner) | backend.params, MAX_PARAM, self._notify):
-            self._try(lambda: mlflow.log_params(params))
 
-    def write_inline(self, tags: dict[str, Any], step: int) -> None:
-        self.mlflow.log_metrics({announced_name(tag, self._notify): v for tag, v in tags.items()}, step=step)
-
-    def upload_inline(self, path: str, step: int, tags: list[str]) -> None:
-        # By id, because the active run is per thread and checkpoints may be saved in the background.
-        file, client = Path(path), self.mlflow.MlflowClient()
-        client.log_artifact(self._run_id, path, f"checkpoints/{step}")
-        for name, entry in checkpoint_tags(file.name, step, digest_path(file), size_of(file), tags).items():
-            client.set_tag(self._run_id, name, entry)
-
-    def close_inline(self, runner: Any, status: Status) -> None:
-        if self.log_model and status == "finished":
-            model = unwrap(runner.model)
-            self._try(lambda: self.mlflow_pytorch.log_model(model, name="models", **self._model_options()))
-        if self._owns_run:
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
+        if self._owns_run and self.mlflow.active_run():
             self.mlflow.end_run(STATUS[status])
+        elif self._owns_run:  # it was started late, from another thread
+            self.mlflow.MlflowClient().set_terminated(self._run_id, STATUS[status])
+
+    def _sdk(self) -> tuple[Any, str, bool]:
+        return self.mlflow, self._run_id, self._owns_run
 
     def _model_options(self) -> dict[str, Any]:
         """Pickle needs no example input, and given requirements spare MLflow a slow search for them."""
@@ -115,9 +109,6 @@ class MlflowLoggerHook(TrackerHook):
         if "serialization_format" in inspect.signature(self.mlflow_pytorch.save_model).parameters:
             options["serialization_format"] = "pickle"
         return options
-
-    def _notify(self, message: str) -> None:
-        self._warnings.warn(message, f"mlflow: {message}")
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -14,15 +15,16 @@ from loggers._util import notices
 from loggers._util.jsonable import to_plain
 from loggers._util.ranks import global_rank
 from loggers._util.secrets import redact
-from loggers.backends.base import CheckpointPolicy
+from loggers.backends.base import Backend, CheckpointPolicy, Every, rules_of
+from loggers.backends.pavi import PaviBackend
 from loggers.backends.store import StoreBackend
 from loggers.errors import ArgumentError, is_installed, suggest
-from loggers.events import Checkpoint, Config, Event, Resume, Scalars, Status
+from loggers.events import Scalars, Status, Text
+from loggers.hooks.base import original
 from loggers.hooks.config import runner_config
 from loggers.hooks.pavi_writer import StoreWriter
+from loggers.hooks.runner_view import RunnerView
 from loggers.hooks.tracker import TrackerHook
-from loggers.journal.folder import RunFolder
-from loggers.journal.reader import end_of_lines, find_events
 from loggers.run import Run
 
 
@@ -34,7 +36,7 @@ class _Cadence(msgspec.Struct):
     interval: Annotated[int, msgspec.Meta(ge=1)] = 1
 
     def includes(self, count: int) -> bool:
-        return self.active and count >= self.start and (count - self.start) % self.interval == 0
+        return self.active and Every(self.start, self.interval).includes(count)
 
 
 class _GraphOptions(_Cadence):
@@ -46,6 +48,7 @@ class _GraphOptions(_Cadence):
 C = TypeVar("C", bound=_Cadence)
 
 
+@original
 class PaviLoggerHook(TrackerHook):
     """Logs to the snapshot store, or to Pavi itself where `pavi` can be imported and no `store` is given.
 
@@ -88,7 +91,6 @@ class PaviLoggerHook(TrackerHook):
         )
         self._picked = _parse("add_ckpt_kwargs", _Cadence, add_ckpt_kwargs)
         self._pavi = _import_pavi() if store is None else None
-        self._run: Run | None = None
         self.check_arguments()
         if self._pavi is None:
             self.make_backend().resolve()
@@ -101,21 +103,14 @@ class PaviLoggerHook(TrackerHook):
     def is_inline(self) -> bool:
         return self._pavi is not None or super().is_inline
 
-    def get_step(self, runner: Any) -> int:
+    def get_step(self, runner: RunnerView) -> int:
         """Pavi puts validation at the epoch's number. The store keeps every row at its iteration."""
         if self._pavi is None and self._row is not None:
             return self._row.step
         is_by_epoch = self.by_epoch and self.get_mode(runner) == "val"
         return self.get_epoch(runner) if is_by_epoch else self.get_iter(runner)
 
-    def report(self, runner: Any, row: Scalars, texts: Mapping[str, str]) -> None:
-        if self._pavi is None:
-            self.writer.epoch = row.epoch
-        super().report(runner, row, texts)
-        if self._pavi is None:
-            self.writer.epoch = None
-
-    def log(self, runner: Any) -> None:
+    def log(self, runner: RunnerView) -> None:
         if tags := self.get_loggable_tags(runner, add_mode=False):
             self.writer.add_scalars(self.get_mode(runner), tags, self.get_step(runner))
 
@@ -123,38 +118,57 @@ class PaviLoggerHook(TrackerHook):
         tags = {key: str(value) for key, value in redact(to_plain(self.init_kwargs)).items()}
         return StoreBackend(store=self.store, run_name=tags.pop("name", None), tags=tags, **common)
 
-    def before_run(self, runner: Any) -> None:
+    def _common(self) -> dict[str, Any]:
+        rules = dict.fromkeys((*rules_of(self.checkpoints), *(["last"] if self.add_last_ckpt else [])))
+        if self._picked.active:
+            rules[Every(self._picked.start, self._picked.interval, self.by_epoch)] = None
+        return super()._common() | {
+            "checkpoints": tuple(rules) if len(rules) > 1 else next(iter(rules), None)
+        }
+
+    def _as_inline(self, backend: Backend) -> Backend:
+        if self._pavi is None:
+            return backend
+        pavi = PaviBackend(run_name=self.run_name, **self._common())
+        pavi.rows_come_from_hook = True
+        return pavi
+
+    def _sdk(self) -> Any:
+        return self.writer
+
+    def before_run(self, runner: RunnerView) -> None:
         self.run_name = Path(os.path.abspath(runner.work_dir or ".")).name
-        self._graphed = self._scanned = 0
-        self._at_the_end: dict[str, Checkpoint] = {}
+        self._graphed = 0
         if self._pavi is None:
             self.writer = StoreWriter()
-        else:
-            super().before_run(runner)
+        super().before_run(runner)
 
-    def run_opened(self, runner: Any, run: Run) -> None:
-        self._run = run
-        if isinstance(self._backend, StoreBackend):
-            self.writer.attach(run, self._backend, None)
+    def run_opened(self, runner: RunnerView, run: Run) -> None:
         super().run_opened(runner, run)
+        if isinstance(self._backend, StoreBackend):
+            is_ours_alone = self._backend.rows_come_from_hook
+            self.writer.attach(run, self._backend.name, self._send_from_writer if is_ours_alone else None)
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
-        config = runner_config(runner)
+    def _send_from_writer(self, event: Scalars | Text) -> None:
+        """A subclass's rows are its own version of the journal's, so they go to the store alone."""
+        event.epoch, event.time = self._row.epoch if self._row else None, time.time()
+        with self._destination() as destination:
+            destination.deliver(event)
+
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         if self._pavi is None:
-            head: list[Event] = [Resume(step=runner.iter)] if runner.iter else []
-            self.writer.attach(self._run, self.make_backend(), [*head, Config(values=config)])
             return
         import yaml
 
         arguments = {"name": self.run_name, "model": runner.model_name}
-        if config:
+        if config := runner_config(runner):
             arguments["session_text"] = yaml.safe_dump(config | {"max_iter": runner.max_iters})
         self.writer = self._pavi.SummaryWriter(**arguments | self.init_kwargs)
         notices.inform(
             "pavi is installed, so PaviLoggerHook logs there. Give store= to use the snapshot store."
         )
 
-    def before_train_iter(self, runner: Any) -> None:
+    def before_train_iter(self, runner: RunnerView) -> None:
         if not self._graphs.active or global_rank() != 0:
             return
         count = 1 + (runner.epoch if self.by_epoch else runner.iter)
@@ -166,7 +180,7 @@ class PaviLoggerHook(TrackerHook):
                 self._graphs.active = False  # each try is slow, and torch prints the whole trace
                 self.warn_of(error, "could not export the graph, and will not try again")
 
-    def _add_graph(self, runner: Any, tag: str) -> None:
+    def _add_graph(self, runner: RunnerView, tag: str) -> None:
         from loggers.store.onnx_graph import isolated
 
         # The batch in hand, since drawing one would shift the data order and the random state.
@@ -180,61 +194,8 @@ class PaviLoggerHook(TrackerHook):
             with isolated(runner.model, example, arguments) as (model, example):
                 self.writer.add_graph(model, example, tag=tag, opset_version=opset)
 
-    def checkpoint_recorded(self, runner: Any, path: str, step: int, tags: list[str]) -> None:
-        by_courier = self._backend is not None
-        wanted: set[str] = {"last"} if self.add_last_ckpt else set()
-        if self.checkpoints:  # the courier sees to that policy itself
-            wanted = wanted - {self.checkpoints} if by_courier else wanted | {self.checkpoints}
-        if (by_courier and self.checkpoints == "all") or not (wanted or self._picked.active):
-            return
-        checkpoint = self._as_journaled(path, step, tags)
-        if self.by_epoch and checkpoint.epoch is None:
-            checkpoint.epoch = runner.epoch + 1
-        is_picked = "all" in wanted or ("last" in tags and self._picked.includes(self._count(checkpoint)))
-        for tag in wanted.intersection(tags):
-            if is_picked:
-                self._at_the_end.pop(tag, None)
-            else:
-                self._at_the_end[tag] = checkpoint
-        if is_picked:
-            self._upload(checkpoint)
-
-    def run_closing(self, runner: Any, run: Run, status: Status) -> None:
-        try:
-            if self._backend is not None or self._open(runner):
-                for checkpoint in {each.file: each for each in self._at_the_end.values()}.values():
-                    self._upload(checkpoint)
-        finally:
-            super().run_closing(runner, run, status)
-
-    def close_inline(self, runner: Any, status: Status) -> None:
-        if self._pavi is None:
-            self.writer.finish(status)
-        else:
-            self.writer.close()
-
-    def _count(self, checkpoint: Checkpoint) -> int:
-        return checkpoint.epoch if self.by_epoch and checkpoint.epoch is not None else checkpoint.step
-
-    def _upload(self, checkpoint: Checkpoint) -> None:
-        if self._pavi is None:
-            self.writer.add_checkpoint(checkpoint)
-        else:
-            count = self._count(checkpoint)
-            self.writer.add_snapshot_file(
-                tag=self.run_name, snapshot_file_path=checkpoint.file, iteration=count
-            )
-
-    def _as_journaled(self, path: str, step: int, tags: list[str]) -> Checkpoint:
-        """The checkpoint at `path`, with the epoch and the metrics that the run has just recorded for it."""
-        found = Checkpoint(name=os.path.basename(path), step=step, file=path, path=path, size=0, tags=tags)
-        if self._run is not None and self._run.path is not None:
-            journal = RunFolder(self._run.path).journal(self._run.state_dict()["attempt"])
-            offset, self._scanned = self._scanned, end_of_lines(journal)
-            for event in find_events(journal, Checkpoint, offset):
-                if event.step == step:
-                    found.epoch, found.metrics = event.epoch, event.metrics
-        return found
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
+        self.writer.close()
 
 
 def _import_pavi() -> Any:

@@ -8,6 +8,8 @@ from loggers.backends.base import Backend
 from loggers.backends.registry import backend_class, check_installed, configure
 from loggers.errors import ArgumentError
 from loggers.hooks.base import TIMING, LoggerHook
+from loggers.hooks.runner_view import RunnerView
+from loggers.run.arguments import delivery_mode
 
 
 class BackendLoggerHook(LoggerHook):
@@ -24,6 +26,7 @@ class BackendLoggerHook(LoggerHook):
         reset_flag: bool = False,
         by_epoch: bool = True,
         *,
+        delivery: str | None = None,
         timeout: float | None = None,
         **options: Any,
     ) -> None:
@@ -33,13 +36,17 @@ class BackendLoggerHook(LoggerHook):
         elif options or not isinstance(backend, Backend):
             raise ArgumentError("BackendLoggerHook takes a backend's name with options, or a Backend without")
         check_installed(backend)
+        delivery_mode(delivery)
         self.backend = backend
+        self.delivery = delivery
         self.timeout = timeout
 
-    def backend_for(self, runner: Any) -> Backend:
+    def backend_for(self, runner: RunnerView) -> Backend:
         for option, value in self._cadence().items():
             setattr(self.backend, option, value)
-        return self.backend
+        backend = self.backend.resolve()
+        backend.runs_inline = delivery_mode(self.delivery) == "inline"
+        return backend
 
 
 def hook_class_for(backend: str) -> type:

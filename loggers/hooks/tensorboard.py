@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import time
 from pathlib import Path
 from typing import Any
 
-from loggers.backends.tensorboard import (
-    LAYOUT,
-    TensorboardBackend,
-    as_plain_text,
-    claim_directory,
-    hparams_of,
-)
-from loggers.events import Scalars, Status
-from loggers.hooks.config import runner_config
+from loggers.backends.tensorboard import TensorboardBackend, claim_directory
+from loggers.backends.tensorboard_inline import InlineTensorboardBackend
+from loggers.events import Status
+from loggers.hooks.base import original
+from loggers.hooks.runner_view import RunnerView
 from loggers.hooks.tracker import TrackerHook
 from loggers.journal.writer import new_run_id
 
 
+@original
 class TensorboardLoggerHook(TrackerHook):
     """Writes to `log_dir`, by default `<work dir>/tf_logs`. Under inline delivery, `writer` is torch's."""
 
     takes_text = True
     writer: Any
+    _inline_backend = InlineTensorboardBackend
 
     def __init__(
         self,
@@ -46,33 +44,18 @@ class TensorboardLoggerHook(TrackerHook):
     def make_backend(self, **common: Any) -> TensorboardBackend:
         return TensorboardBackend(log_dir=self.log_dir, **common)
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         root = Path(self.log_dir or os.path.join(runner.work_dir or ".", "tf_logs"))
         directory = claim_directory(root, memory.setdefault("owner", new_run_id()))
-        self.writer = SummaryWriter(str(directory), purge_step=runner.iter and runner.iter + 1)
-        # The purge also takes a validation that preceded the checkpoint, since that is shown one step later.
-        self._memory = memory
-        self._pending = {step: tags for step, tags in memory.get("waiting", ()) if step > runner.iter}
-        self.writer.add_custom_scalars(LAYOUT)
-        if config := runner_config(runner):
-            self.writer.add_hparams(hparams_of(config), {}, run_name=".")
+        if any(directory.glob(f"*tfevents.{int(time.time())}.*")):
+            time.sleep(1 - time.time() % 1)  # files are read in order of name, which holds only the second
+        # TensorBoard's Python server ignores the first purge that it meets, so a new run begins with one.
+        self.writer = SummaryWriter(str(directory), purge_step=None if runner.iter else 0)
 
-    def report(self, runner: Any, row: Scalars, texts: Mapping[str, str]) -> None:
-        super().report(runner, row, texts)
-        if self._is_open:
-            self._memory["waiting"] = [
-                (int(step), {tag: value for tag, value in tags.items() if type(value) in (float, str)})
-                for step, tags in self._pending.items()
-            ]
+    def _sdk(self) -> Any:
+        return self.writer
 
-    def write_inline(self, tags: dict[str, Any], step: int) -> None:
-        for tag, value in tags.items():
-            if isinstance(value, str):
-                self.writer.add_text(tag, as_plain_text(value), step)
-            else:
-                self.writer.add_scalar(tag, value, step)
-
-    def close_inline(self, runner: Any, status: Status) -> None:
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
         self.writer.close()

@@ -7,19 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
+from loggers._util.ranks import global_rank
 from loggers.backends.base import Backend
 from loggers.backends.text import TextBackend
-from loggers.delivery.batches import make_context
-from loggers.delivery.cursor import Cursor
 from loggers.errors import ArgumentError
-from loggers.events import Config, Event, Plan, Status, Text
-from loggers.hooks.base import LoggerHook
-from loggers.hooks.config import runner_config
-from loggers.journal.folder import RunFolder
-from loggers.journal.reader import read_starts
-from loggers.run import Run
+from loggers.hooks.base import LoggerHook, original
+from loggers.hooks.runner_view import RunnerView
 
 LOG_SUFFIXES = (".log.json", ".log", ".py")
 
@@ -31,7 +24,7 @@ def files_ending_in(work_dir: str | None, suffixes: str | Sequence[str]) -> list
 
 
 def _check_out_dir(out_dir: str | os.PathLike[str]) -> None:
-    """Nothing is copied before the run's end, which is late to learn of a mistyped scheme or a missing package."""
+    """Files are copied at the run's end, so a mistyped scheme or a missing package is refused now."""
     import fsspec
 
     try:
@@ -41,6 +34,7 @@ def _check_out_dir(out_dir: str | os.PathLike[str]) -> None:
         raise ArgumentError(f"TextLoggerHook: out_dir must be a folder or an fsspec URL: {error}") from error
 
 
+@original
 class TextLoggerHook(LoggerHook):
     """Console lines through `runner.logger`, and `<work dir>/<timestamp>.log.json`. Always written at once.
 
@@ -69,14 +63,13 @@ class TextLoggerHook(LoggerHook):
         self.out_dir = out_dir
         self.out_suffix = out_suffix
         self.keep_local = keep_local
-        self._backend = TextBackend()
-        self._writes_itself = False
+        self._backend: TextBackend = TextBackend()
 
     @property
     def json_log_path(self) -> str | None:
         return str(self._backend.path) if self._backend.path else self._backend.file
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: RunnerView) -> None:
         name = (runner.meta or {}).get("exp_name")
         self._backend = TextBackend(
             file=runner.work_dir and os.path.join(runner.work_dir, f"{runner.timestamp}.log.json"),
@@ -88,40 +81,18 @@ class TextLoggerHook(LoggerHook):
         )
         self._backend.print_line = runner.logger.info
 
-    def backend_for(self, runner: Any) -> Backend | None:
+    def backend_for(self, runner: RunnerView) -> Backend | None:
         TextLoggerHook.before_run(self, runner)  # a subclass may have left it out, and a resume may follow it
-        return None if self._is_customised(TextLoggerHook) else self._backend
+        self._backend.rows_come_from_hook = self._is_customised()
+        return self._backend
 
-    def run_opened(self, runner: Any, run: Run) -> None:
-        if self._is_customised(TextLoggerHook) and run.path:
-            folder = RunFolder(run.path)
-            self._backend.open(
-                make_context(folder, read_starts(folder)[-1:], Cursor(), runner.logger.warning)
-            )
-            self._backend.write([Config(values=runner_config(runner)), Plan(total_steps=runner.max_iters)])
-            self._writes_itself = True
+    def log(self, runner: RunnerView) -> None:
+        """Called only if a subclass has changed how rows are made."""
+        if self._row and global_rank() == 0:
+            output = runner.log_buffer.output.items()
+            self._send_row(self._row, {k: v for k, v in output if isinstance(v, str) or self.is_scalar(v)})
 
-    def log(self, runner: Any) -> None:
-        """Reached only through a subclass; the output may have been changed by it."""
-        if not (self._writes_itself and (row := self._row)):
-            return
-        output = runner.log_buffer.output
-        events: list[Event] = [
-            replace(row, values={k: float(v) for k, v in output.items() if self.is_scalar(v)})
-        ]
-        events += [
-            Text(name=name, mode=row.mode, step=row.step, epoch=row.epoch, text=text)
-            for name, text in output.items()
-            if isinstance(text, str)
-        ]
-        self._backend.write(events)
-
-    def run_closing(self, runner: Any, run: Run, status: Status) -> None:
-        if self._writes_itself:
-            self._writes_itself = False
-            self._backend.close(status)
-
-    def run_closed(self, runner: Any) -> None:
+    def run_closed(self, runner: RunnerView) -> None:
         if self.out_dir is None or not runner.work_dir:
             return
         import fsspec

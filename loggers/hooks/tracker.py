@@ -1,30 +1,32 @@
-"""What the hooks of all trackers share: the choice of delivery, and the bookkeeping of the inline kind."""
+"""What the hooks of all trackers share: the choice of delivery, and the start and end of an inline SDK."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from msgspec.structs import asdict, replace
+
+from loggers._util.digest import size_of
 from loggers._util.ranks import global_rank
 from loggers.backends.base import Backend, CheckpointPolicy
 from loggers.backends.registry import check_installed
 from loggers.errors import ArgumentError, suggest
-from loggers.events import Artifact, Scalars, Status
+from loggers.events import Artifact, Checkpoint, Scalars, Status
 from loggers.hooks.base import TIMING, LoggerHook
+from loggers.hooks.runner_view import RunnerView
 from loggers.journal import staging
 from loggers.journal.folder import RunFolder
 from loggers.run import Run
 from loggers.run.arguments import delivery_mode, delivery_timeout
 
-_SLOW_FAILURE_SECONDS = 1.0
-
 
 class TrackerHook(LoggerHook):
-    """A subclass gives `make_backend` for the courier, and the `*_inline` methods for the SDK's global API.
+    """A subclass gives `make_backend`. Inline, it also starts and ends the SDK's run, as in mmcv.
 
     Args:
         checkpoints: which checkpoints to upload.
@@ -34,8 +36,8 @@ class TrackerHook(LoggerHook):
     """
 
     takes_text: ClassVar[bool] = False
-    commits_steps: ClassVar[bool] = False
-    """The SDK takes one row per step, so each row waits until its step is over."""
+    _inline_backend: ClassVar[type[Backend] | None] = None
+    """Has the options of `make_backend`'s class, and writes through `_sdk()`."""
 
     def __init__(
         self,
@@ -61,30 +63,24 @@ class TrackerHook(LoggerHook):
         self.delivery = delivery
         self.timeout = timeout
         self.system_metrics = system_metrics
-        self._backend: Backend | None = None
         self._is_open = False
-        self._rest_until = 0.0
-        self._pending: dict[int, dict[str, Any]] = {}
-        self._sent: tuple[int, set[str]] = (-1, set())
-        self._final_checkpoint: tuple[str, int, list[str]] | None = None
+        self._status: Status = "failed"
 
     def make_backend(self, **common: Any) -> Backend:
         """`common` holds the options that every backend has."""
         raise NotImplementedError
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
-        """`memory` is saved in checkpoints: keep there what finds the tracker's run again."""
-        raise NotImplementedError
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
+        """Start the SDK's run. `memory` is saved in checkpoints: keep there what finds that run again."""
 
-    def write_inline(self, tags: dict[str, Any], step: int) -> None:
-        raise NotImplementedError
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
+        """End the SDK's run, unless it is the user's."""
 
-    def upload_inline(self, path: str, step: int, tags: list[str]) -> None: ...
+    def _sdk(self) -> Any:
+        """What `open_inline` has made, for the inline backend."""
 
-    def close_inline(self, runner: Any, status: Status) -> None: ...
-
-    def add_artifacts(self, runner: Any, run: Run, status: Status) -> None:
-        """Under the courier, the last chance to send something through `artifact`."""
+    def add_artifacts(self, runner: RunnerView, run: Run, status: Status) -> None:
+        """The last chance to send something through `artifact`."""
 
     def check_arguments(self) -> None:
         """Call at the end of `__init__`: a missing SDK or a bad option is refused before training."""
@@ -92,62 +88,68 @@ class TrackerHook(LoggerHook):
 
     @property
     def is_inline(self) -> bool:
-        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith(f"{__package__}."))
-        return delivery_mode(self.delivery) == "inline" or self._is_customised(ours)
+        return delivery_mode(self.delivery) == "inline" or self._is_customised()
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: RunnerView) -> None:
+        # This early, because a subclass may use the SDK in its own `before_run`.
         if self.is_inline and global_rank() == 0:
-            self._open(runner)
+            try:
+                self._open(runner)
+            except Exception as error:
+                self.warn_of(error, "could not start inline")
 
-    def teardown(self, runner: Any, status: Status) -> None:
-        # Left open by a failure before the first step, the tracker's run would swallow the next one.
+    def teardown(self, runner: RunnerView, status: Status) -> None:
+        # After a failure before the first step. An SDK's run that stayed open would be joined by the next one.
         if self._is_open and runner.recorder.run is None:
-            self._is_open = False
-            self._try(lambda: self.close_inline(runner, status))
+            self._status = status
+            self.run_closed(runner)
 
-    def backend_for(self, runner: Any) -> Backend | None:
-        self._backend = None if self._is_open or self.is_inline else self.make_backend(**self._common())
-        return self._backend
+    def backend_for(self, runner: RunnerView) -> Backend | None:
+        self._backend = backend = self.make_backend(**self._common())
+        if self._is_open or self.is_inline:
+            self._backend = backend = self._as_inline(backend.resolve())
+            backend.runs_inline, backend.sdk_from_hook = True, lambda: self._open(runner)
+            if self._is_customised():
+                backend.rows_come_from_hook, backend.exclude = True, ()
+        return backend
 
-    def run_opened(self, runner: Any, run: Run) -> None:
-        if self._backend is None:
-            self._open(runner)
-
-    def report(self, runner: Any, row: Scalars, texts: Mapping[str, str]) -> None:
-        if global_rank() == 0 and self._open(runner):
+    def report(self, runner: RunnerView, row: Scalars, texts: Mapping[str, str]) -> None:
+        if global_rank() == 0 and self._is_open:
             super().report(runner, row, texts)
 
-    def log(self, runner: Any) -> None:
-        step, is_training = self.get_iter(runner), self.get_mode(runner) == "train"
-        tags = self.get_loggable_tags(runner, allow_text=self.takes_text)
-        # A stop can still end a window at the step that training has reached.
-        reached = step - bool(self._row and self._row.between_steps)
-        for other in sorted(self._pending.keys() - {reached, reached + 1}):
-            self._send(other)
-        earlier = self._pending.get(step, {})
-        self._pending[step] = earlier | tags if is_training else tags | earlier
-        # A validation row waits, in case a training row brings another LR to its step.
-        if is_training and not self.commits_steps:
-            self._send(step)
+    def log(self, runner: RunnerView) -> None:
+        """Called only if a subclass has changed how rows are made."""
+        self.write_inline(self.get_loggable_tags(runner, allow_text=self.takes_text), self.get_iter(runner))
 
-    def checkpoint_recorded(self, runner: Any, path: str, step: int, tags: list[str]) -> None:
-        if self._backend is None and self.checkpoints in tags:
-            self._final_checkpoint = (path, step, tags)
-        elif self._backend is None and self.checkpoints == "all" and self._is_open:
-            self._try(lambda: self.upload_inline(path, step, tags))
+    def write_inline(self, tags: dict[str, Any], step: int) -> None:
+        """Send values by tag to this hook's tracker alone."""
+        row = self._row or Scalars(mode="train", step=step, time=time.time())
+        prefix, values, others = f"{row.mode}/", {}, {}
+        for tag, value in tags.items():
+            if tag.startswith(prefix) or isinstance(value, str):
+                values[tag.removeprefix(prefix)] = value
+            else:  # a row's schedule is its place for tags without a mode
+                others[tag] = float(value) if self.is_scalar(value) else value
+        self._send_row(replace(row, step=step - row.between_steps, schedule=others), values)
 
-    def run_closing(self, runner: Any, run: Run, status: Status) -> None:
-        if self._backend is not None:
-            self.add_artifacts(runner, run, status)
-            return
-        self._rest_until = 0.0
-        if self._open(runner):
-            for step in sorted(self._pending):
-                self._send(step)
-            if final := self._final_checkpoint:
-                self._try(lambda: self.upload_inline(*final))
-            self._is_open, self._final_checkpoint = False, None
-            self.close_inline(runner, status)
+    def upload_inline(self, path: str, step: int, tags: list[str]) -> None:
+        """Send a checkpoint to this hook's tracker now, whatever `checkpoints` says."""
+        source = Path(path).absolute()
+        facts: dict[str, Any] = {"step": step, "tags": tags, "size": size_of(source), "time": time.time()}
+        with self._destination() as destination:
+            destination.send_checkpoint(Checkpoint(name=source.name, file="", path=str(source), **facts))
+
+    def run_closing(self, runner: RunnerView, run: Run, status: Status) -> None:
+        self._status = status
+        self.add_artifacts(runner, run, status)
+
+    def run_closed(self, runner: RunnerView) -> None:
+        if self._is_open:
+            self._is_open = False
+            try:
+                self.close_inline(runner, self._status)
+            except Exception as error:
+                self.warn_of(error, "could not end its inline run")
 
     @contextlib.contextmanager
     def artifact(
@@ -155,7 +157,7 @@ class TrackerHook(LoggerHook):
     ) -> Iterator[Path]:
         """Yields a path to write to. What is there afterwards goes to this hook's destination alone."""
         if run.path is None or self._backend is None:
-            raise RuntimeError("artifacts go through the courier, on rank 0")
+            raise RuntimeError("a hook can send artifacts only on rank 0, while the run is open")
         file = staging.reserve(RunFolder(run.path), staging.STAGED, name)
         yield run.path / file
         to = self._backend.name
@@ -164,32 +166,13 @@ class TrackerHook(LoggerHook):
     def _common(self) -> dict[str, Any]:
         return self._cadence() | {"checkpoints": self.checkpoints, "exclude": TIMING}
 
-    def _open(self, runner: Any) -> bool:
+    def _as_inline(self, backend: Backend) -> Backend:
+        return self._inline_backend(**asdict(backend)) if self._inline_backend else backend
+
+    def _open(self, runner: RunnerView) -> Any:
         if not self._is_open:
             twins = [hook for hook in runner.hooks if type(hook) is type(self)]
             key = f"{type(self).__name__}.{twins.index(self) if self in twins else 0}"
-            self._sent = (-1, set())
-            memory = runner.recorder.memory.setdefault(key, {})
-            self._is_open = self._try(lambda: self.open_inline(runner, memory))
-        return self._is_open
-
-    def _send(self, step: int) -> None:
-        tags = self._pending.pop(step)
-        sent = self._sent[1] if self._sent[0] == step else set()
-        self._sent = (step, sent | tags.keys())
-        if fresh := {tag: value for tag, value in tags.items() if tag not in sent}:
-            self._try(lambda: self.write_inline(fresh, step))
-
-    def _try(self, call: Callable[[], None]) -> bool:
-        """An SDK that fails slowly is left alone for a while, so that it cannot stall every step."""
-        started = time.monotonic()
-        if started < self._rest_until:
-            return False
-        try:
-            call()
-        except Exception as error:
-            self.warn_of(error, "failed inline; `hookline sync --to` can replay the journal")
-            if (seconds := time.monotonic() - started) > _SLOW_FAILURE_SECONDS:
-                self._rest_until = time.monotonic() + 20 * seconds
-            return False
-        return True
+            self.open_inline(runner, runner.recorder.memory.setdefault(key, {}))
+            self._is_open = True
+        return self._sdk()

@@ -6,35 +6,30 @@ import functools
 import importlib
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
+from msgspec.structs import asdict
+
 from loggers._util import notices
-from loggers._util.digest import digest_path, size_of
 from loggers._util.secrets import redact_text
-from loggers.backends.base import CheckpointPolicy
-from loggers.backends.wandb import (
-    EXIT_CODE,
-    WandbBackend,
-    init_or_go_offline,
-    log_checkpoint,
-    without_references,
-)
-from loggers.events import Checkpoint, Status
-from loggers.hooks.config import runner_config
+from loggers.backends.base import Backend, CheckpointPolicy
+from loggers.backends.wandb import EXIT_CODE, WandbBackend, init_or_go_offline
+from loggers.backends.wandb_inline import InlineWandbBackend
+from loggers.events import Status
+from loggers.hooks.base import original
+from loggers.hooks.runner_view import RunnerView
 from loggers.hooks.text import LOG_SUFFIXES, files_ending_in
 from loggers.hooks.tracker import TrackerHook
 from loggers.run import Run
 
 
+@original
 class WandbLoggerHook(TrackerHook):
     """Metrics, the config, the last checkpoint and, with `log_artifact`, the work dir's log files.
 
     `log_artifact=False` turns checkpoints off too, unless `checkpoints` is given. `commit` and `with_step` apply
     to inline delivery, which a W&B run that is already open selects.
     """
-
-    commits_steps = True
 
     def __init__(
         self,
@@ -75,61 +70,43 @@ class WandbLoggerHook(TrackerHook):
         arguments, summaries = dict(self.init_kwargs or {}), dict(self.define_metric_cfg or {})
         return WandbBackend(init_kwargs=arguments, define_metric_cfg=summaries, **common)
 
-    def add_artifacts(self, runner: Any, run: Run, status: Status) -> None:
+    def add_artifacts(self, runner: RunnerView, run: Run, status: Status) -> None:
         if logs := self._logs(runner):
             with self.artifact(run, "logs", kind="logs") as folder:
                 folder.mkdir()
                 for name, text in logs.items():
                     (folder / name).write_text(text, encoding="utf-8")
 
-    def open_inline(self, runner: Any, memory: dict[str, Any]) -> None:
+    def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         users_run = self.wandb.run
         arguments = dict(self.init_kwargs or {})
         if "id" in memory and users_run is None:
             arguments |= {"id": memory["id"], "resume": "allow"}
         # With a run open, `init` returns that run.
-        self._run = init_or_go_offline(self.wandb, arguments, lambda text: notices.warn(f"wandb: {text}"))
-        self._owns_run = self._run is not users_run
-        memory["id"] = str(self._run.id)
-        self._run.config.update(without_references(runner_config(runner)), allow_val_change=True)
-        for tag, summary in (self.define_metric_cfg or {}).items():
-            self._run.define_metric(tag, summary=summary)
-
-    def write_inline(self, tags: dict[str, Any], step: int) -> None:
-        # W&B drops a row behind its own count, which a resume or the user's own calls may have moved on.
-        if self.with_step and step >= int(self._run.step):
-            self.wandb.log(tags, step=step, commit=self.commit)
-        else:
-            self.wandb.log(tags | {"global_step": step}, commit=self.commit)
-
-    def upload_inline(self, path: str, step: int, tags: list[str]) -> None:
-        file = Path(path)
-        checkpoint = Checkpoint(
-            name=file.name,
-            step=step,
-            file=path,
-            path=path,
-            size=size_of(file),
-            tags=tags,
-            sha256=digest_path(file),
+        self._wandb_run = init_or_go_offline(
+            self.wandb, arguments, lambda text: notices.warn(f"wandb: {text}")
         )
-        log_checkpoint(self.wandb, self._run, checkpoint)
+        self._owns_run = self._wandb_run is not users_run
+        memory["id"] = str(self._wandb_run.id)
+        for tag, summary in (self.define_metric_cfg or {}).items():
+            self._wandb_run.define_metric(tag, summary=summary)
 
-    def close_inline(self, runner: Any, status: Status) -> None:
-        self._try(lambda: self._upload_logs_inline(runner))
+    def close_inline(self, runner: RunnerView, status: Status) -> None:
         if self._owns_run and status == "finished":
             self.wandb.join()
         elif self._owns_run:
             self.wandb.finish(exit_code=EXIT_CODE[status])
 
-    def _upload_logs_inline(self, runner: Any) -> None:
-        if logs := self._logs(runner):
-            artifact = self.wandb.Artifact(f"logs-{self._run.id}", type="logs")
-            for name, text in logs.items():
-                with artifact.new_file(f"logs/{name}", encoding="utf-8") as file:
-                    file.write(text)
-            self._run.log_artifact(artifact)
+    def _sdk(self) -> tuple[Any, Any, bool]:
+        return self.wandb, self._wandb_run, self._owns_run
 
-    def _logs(self, runner: Any) -> dict[str, str]:
+    def _as_inline(self, backend: Backend) -> Backend:
+        inline = InlineWandbBackend(**asdict(backend))
+        inline.commit, inline.with_step = self.commit, self.with_step
+        if self._is_open:  # `hookline pull` looks there for an offline run
+            inline.init_kwargs["dir"] = str(self._wandb_run.settings.root_dir)
+        return inline
+
+    def _logs(self, runner: RunnerView) -> dict[str, str]:
         files = files_ending_in(runner.work_dir, self.out_suffix) if self.log_artifact else []
         return {path.name: redact_text(path.read_text("utf-8", errors="replace")) for path in files}

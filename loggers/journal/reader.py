@@ -162,12 +162,6 @@ def read_status(folder: RunFolder) -> Status:
     return "running" if live else "killed"
 
 
-def surviving_steps(folder: RunFolder) -> dict[int, float]:
-    from loggers.journal import attempts
-
-    return attempts.surviving_steps(folder)
-
-
 def _whole_lines(path: Path, offset: int, size: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)

@@ -67,12 +67,12 @@ def name_backends(backends: Iterable[str | Backend] | str | Backend) -> dict[str
         count = 1
         while name in named:
             name = f"{base}-{(count := count + 1)}"
-        named[name] = backend.resolve()
+        named[name] = backend if backend.runs_inline else backend.resolve()
     return named
 
 
 def needs_courier(backend: Backend, delivery: str) -> bool:
-    if backend.in_process or delivery == "inline":
+    if backend.in_process or backend.runs_inline or delivery == "inline":
         return False
     cls = type(backend)
     if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__:

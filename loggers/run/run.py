@@ -97,7 +97,8 @@ class Run:
         if global_rank() != 0:
             return
         beginning = self._plan_beginning(Path(os.path.abspath(work_dir)), name, resume, fork)
-        writer = open_journal(beginning, labels, couriered)
+        recorded = {key: each for key, each in named.items() if not each.in_process}
+        writer = open_journal(beginning, labels, recorded)
         in_process = {key: each for key, each in named.items() if key not in couriered}
         self._session = session = Session(writer, in_process, couriered, seconds, interval)
         self.id, self.path = writer.start.run, writer.folder.path

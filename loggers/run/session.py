@@ -7,7 +7,6 @@ import os
 import shlex
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,6 +22,7 @@ from loggers.errors import HooklineError
 from loggers.events import End, Event, Pause, Scalars
 from loggers.journal import staging
 from loggers.journal.writer import JournalWriter
+from loggers.run.transfers import TransferQueue
 from loggers.run.values import Transfer
 
 _TICK_SECONDS = 1.0
@@ -48,21 +48,24 @@ class Session:
         self._writer = writer
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._in_flight: deque[tuple[Event, Transfer | None]] = deque()
+        self._in_flight: TransferQueue[Event] = TransferQueue()
         self._closed = threading.Event()
         self._once = notices.Once()
-        self._in_process = [InProcessDelivery(self.folder, self.start, *each) for each in in_process.items()]
+        self._in_process = {
+            name: InProcessDelivery(name, backend, self.folder, self.start)
+            for name, backend in in_process.items()
+        }
+        self._has_inline_trackers = not all(backend.in_process for backend in in_process.values())
         self._has_taker = any(backend.checkpoints for backend in (*in_process.values(), *couriered.values()))
         self._hasher = ThreadPoolExecutor(1, "hookline-hasher")
-        self._supervisor = self._cleaner = None
+        self._cleaner = StagingCleaner(self.folder, notices.warn)
+        self._supervisor = None
         if couriered or system_interval:
             attempt = self.start.attempt
             assignments = [assignment_for(name, backend, attempt) for name, backend in couriered.items()]
             self._supervisor = Supervisor(
                 self.folder, assignments, attempt, timeout, system_interval, self._sample
             )
-        else:
-            self._cleaner = StagingCleaner(self.folder, notices.warn)
         self._timer = threading.Thread(target=self._do_chores, name="hookline-timer", daemon=True)
         self._timer.start()
 
@@ -81,10 +84,17 @@ class Session:
                 self._in_flight.append((event, transfer))
                 self._land(wait=len(self._in_flight) > _MAX_ROWS_IN_FLIGHT)
 
+    @contextlib.contextmanager
+    def destination(self, name: str) -> Iterator[InProcessDelivery]:
+        """For a logger hook to give its backend an event that is not in the journal."""
+        with self._lock:
+            yield self._in_process[name]
+
     def keep_checkpoint(self, source: Path, *, link: bool) -> tuple[str, int]:
         """Stage `source`, and return its place and size.
 
-        If that takes a copy which nobody waits for, only note its digest, for a later replay.
+        If no backend takes checkpoints, a copy is not worth its cost. Only the digest is noted, by which a later
+        `hookline sync --to` can trust the original.
         """
         if link or self._has_taker or self.folder.work_dir not in source.parents:
             place = staging.stage(self.folder, source, link=link)
@@ -111,25 +121,12 @@ class Session:
         self._fsync()
 
     def _land(self, *, wait: bool) -> None:
-        while self._in_flight:
-            event, transfer = self._in_flight[0]
-            try:
-                if transfer is not None:
-                    if not (wait or transfer.is_ready()):
-                        return
-                    transfer.finish()
-            except RuntimeError as error:
-                self._in_flight.popleft()
-                self._once.warn(
-                    "device", f"a row could not be read from its device: {notices.describe(error)}"
-                )
-            else:
-                self._in_flight.popleft()
-                self._write(event)
+        for event in self._in_flight.arrived(wait=wait):
+            self._write(event)
 
     def _write(self, event: Event) -> None:
         self._writer.append(event)
-        for destination in self._in_process:
+        for destination in self._in_process.values():
             destination.deliver(event)
 
     def _sample(self, values: dict[str, float]) -> None:
@@ -154,21 +151,21 @@ class Session:
 
     def _do_chores(self) -> None:
         seen = paused = synced = self._writer.seq
-        ticks = 0
+        ticks, has_trackers = 0, self._supervisor or self._has_inline_trackers
         while not self._closed.wait(_TICK_SECONDS):
             with self._turn() as is_open:
                 if not is_open:
                     return
                 self._land(wait=False)
-                if self._writer.recover() and paused != seen == self._writer.seq and self._supervisor:
-                    self._writer.append(Pause(time=time.time()))
+                if self._writer.recover() and paused != seen == self._writer.seq and has_trackers:
+                    self._write(Pause(time=time.time()))
                     paused = self._writer.seq
                 seen = self._writer.seq
             ticks += 1
             if ticks % _TICKS_PER_FSYNC == 0 and synced != seen:
                 synced = seen
                 self._fsync()
-            if self._cleaner:
+            if not self._supervisor:  # a courier sweeps by itself
                 self._cleaner.sweep()
 
     def _fsync(self) -> None:
@@ -190,13 +187,14 @@ class Session:
             self._writer.close(end)
         except OSError as error:
             notices.warn(f"the journal could not be closed: {notices.describe(error)}")
-        for destination in self._in_process:
+        for destination in self._in_process.values():
             destination.deliver(end)
         self._hasher.shutdown()
-        if self._cleaner:
+        if self._has_inline_trackers or not self._supervisor:
             self._cleaner.sweep()
         if self._supervisor:
             self._supervisor.wait(self._writer.seq)
+        if self._has_inline_trackers or self._supervisor:
             self._report_backlog()
 
     def _report_backlog(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from loggers._util.ranks import group_info
-from loggers.delivery.windows import Means
+from loggers.delivery.means import Means
 from loggers.events import Scalars
 
 T = TypeVar("T")
@@ -49,9 +49,12 @@ def reduce_rows(mine: list[Scalars]) -> list[Scalars]:
         for step, weight in weights.items():
             samples[step] = samples.get(step, 0.0) + weight
     reduced = []
+    is_partial = {row.step: row.partial for row in everyones[0] if row.mode == "train"}
     for row in everyones[0]:
         if row.mode != "train":
             reduced.append(row)
         elif means := by_step.pop(row.step, None):
-            reduced.append(replace(row, values=means.result(), samples=samples[row.step]))
+            reduced.append(
+                replace(row, values=means.result(), samples=samples[row.step], partial=is_partial[row.step])
+            )
     return reduced

@@ -1,41 +1,57 @@
-"""Connects a runner's logger hooks to one `Run`, and calls `log` on those that have no backend."""
+"""Connects a runner's logger hooks to one `Run`, and calls `log` on those that have one of their own."""
 
 from __future__ import annotations
 
+import functools
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from loggers._util import notices
 from loggers._util.ranks import global_rank
+from loggers.backends.base import Backend
 from loggers.delivery.backlog import backlog
-from loggers.delivery.windows import Windows, is_due
+from loggers.delivery.in_process import InProcessDelivery
+from loggers.delivery.windows import is_due
 from loggers.errors import ArgumentError
-from loggers.events import Plan, Scalars, Status, Text
-from loggers.hooks.base import TIMING, LoggerHook
+from loggers.events import End, Event, Plan, Scalars, Status, Text
+from loggers.hooks.base import LoggerHook
 from loggers.hooks.config import runner_config
+from loggers.hooks.runner_view import RunnerView
 from loggers.journal.folder import find_runs
 from loggers.run import Run
 from loggers.run.arguments import name_backends
 
 
-class _Listener:
-    """A hook whose `log` is called, with its window and, by mode, the texts that await its next row."""
+class _LogCalls(Backend):
+    """Calls a hook's `log` for each row, with the texts that came since the last row of that mode."""
 
-    def __init__(self, hook: LoggerHook, total_steps: int | None) -> None:
-        self.hook = hook
-        self.windows = Windows(total_steps=total_steps)
-        self.texts: dict[str, dict[str, str]] = {}
+    holds: ClassVar = (Text,)
+    in_process: ClassVar = True
+    verbatim: ClassVar = True
 
-    def report(self, runner: Any, rows: list[Scalars]) -> None:
-        for row in rows:
-            self.hook.report(runner, row, self.texts.pop(row.mode, {}))
+    @classmethod
+    def of(cls, hook: LoggerHook, runner: RunnerView) -> _LogCalls:
+        backend = cls(interval=hook.interval, by_epoch=hook.by_epoch, ignore_last=hook.ignore_last)
+        backend._report = functools.partial(hook.report, runner)
+        return backend
+
+    def __post_init__(self) -> None:
+        self._report: Callable[[Scalars, Mapping[str, str]], None]
+        self._texts: dict[str, dict[str, str]] = {}
+
+    def write(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if isinstance(event, Text):
+                self._texts.setdefault(event.mode, {})[event.name] = event.text
+            elif isinstance(event, Scalars):
+                self._report(event, self._texts.pop(event.mode, {}))
 
 
 class HookedRun:
     def __init__(
-        self, runner: Any, hooks: list[LoggerHook], plan: Plan, resume: Mapping[str, Any] | None
+        self, runner: RunnerView, hooks: list[LoggerHook], plan: Plan, resume: Mapping[str, Any] | None
     ) -> None:
         self._runner = runner
         self._hooks = hooks
@@ -47,9 +63,14 @@ class HookedRun:
                 backends.append(backend)
             elif type(hook).log is LoggerHook.log and "log" not in vars(hook):
                 raise ArgumentError(f"{type(hook).__name__} must implement log(runner)")
-            else:
-                self._listeners.append(_Listener(hook, plan.total_steps))
+            if backend is None or backend.rows_come_from_hook:
+                self._listeners.append(hook)
         self.has_listeners = bool(self._listeners)
+        # Fed from here and not by the run, since `log` is called on every rank, and only between steps.
+        self._log_calls = [
+            InProcessDelivery(type(hook).__name__, _LogCalls.of(hook, runner)) for hook in self._listeners
+        ]
+        self.show(plan)
         for name, backend in zip(name_backends(backends), backends, strict=True):
             backend.name = name
         self._scratch = (
@@ -71,25 +92,17 @@ class HookedRun:
 
     def is_awaited(self, row: Scalars, *, by_anyone: bool) -> bool:
         """Whether this training row ends a window of a hook that needs it now."""
-        hooks = self._hooks if by_anyone else [listener.hook for listener in self._listeners]
+        hooks = self._hooks if by_anyone else self._listeners
         return any(is_due(row, hook, self._total) for hook in hooks)
 
     def record_text(self, text: Text) -> None:
         self.run.record(text)
-        for listener in self._listeners:
-            listener.texts.setdefault(text.mode, {})[text.name] = text.text
+        self.show(text)
 
-    def show(self, rows: list[Scalars], *, more_may_come: bool) -> None:
-        """With `more_may_come`, the newest row is kept for the rest of its step's values."""
-        for listener in self._listeners:
-            hook, windows = listener.hook, listener.windows
-            for row in rows:
-                is_timing = row.mode == "train" and not (row.schedule or row.values.keys() - TIMING)
-                if not is_timing or (windows.newest and windows.newest.mode == "train"):
-                    listener.report(self._runner, windows.add(row, hook))
-                    windows.late.discard("time")  # no row is worth a call of its own for that
-            if not more_may_come:
-                listener.report(self._runner, windows.seal(hook))
+    def show(self, event: Event) -> None:
+        """To the hooks whose `log` is called."""
+        for delivery in self._log_calls:
+            delivery.deliver(event)
 
     def record_checkpoint(self, path: str, step: int, epoch: int | None, last: bool, best: bool) -> None:
         self.run.log_checkpoint(path, step, epoch=epoch, last=last, best=best, link=True)
@@ -98,12 +111,13 @@ class HookedRun:
 
     def close(self, status: Status, error: BaseException | None) -> None:
         try:
-            for listener in self._listeners:
-                listener.report(self._runner, listener.windows.finish(listener.hook))
+            self.show(End(status=status))
             self._tell(lambda hook: hook.run_closing(self._runner, self.run, status))
         finally:
-            self.run.close(status, error)
-        self._tell(lambda hook: hook.run_closed(self._runner))
+            try:
+                self.run.close(status, error)
+            finally:
+                self._tell(lambda hook: hook.run_closed(self._runner))
         if self._scratch:
             if any(count for folder in find_runs(self._scratch) for count in backlog(folder).values()):
                 notices.warn(f"the runner has no work_dir, so the run was kept in {self._scratch}")

@@ -1,19 +1,27 @@
-import time
+import threading
 
 from loggers import Run
-from tests.support.loopback import wait_until
+from loggers.courier.supervisor import assignment_for
+from loggers.courier.worker import Worker
+from loggers.journal.folder import RunFolder
 from tests.support.slow_backend import SlowBackend
 
 
-def test_a_live_run_is_delivered_about_once_a_second_and_not_row_by_row(tmp_path):
-    writes = tmp_path / "writes"
-    with Run("w", [SlowBackend(file=str(writes))], config={"lr": 0.1}) as run:
-        wait_until(writes.exists, "the first write")
-        started = time.monotonic()
-        for step in range(1, 1001):
-            run.log({"loss": 1.0}, step)
-            time.sleep(0.003)
-        seconds = time.monotonic() - started
-    sizes = list(map(int, writes.read_text().split()))
-    assert sum(sizes) == 1000
-    assert len(sizes) <= seconds + 5
+def test_a_live_run_gets_one_write_per_poll_and_not_one_per_row(tmp_path):
+    writes, run = tmp_path / "writes", Run("w", [])
+
+    class Polls(threading.Event):
+        """Each of the worker's waits stands for a second, in which the trainer logs 100 rows."""
+
+        def wait(self, timeout=None):
+            if run.step == 1000:
+                run.close()
+            else:
+                for _ in range(100):
+                    run.log({"loss": 1.0})
+            return run.closed
+
+    assignment = assignment_for("slow", SlowBackend(file=str(writes)), 1)
+    Worker(RunFolder(run.path), assignment, Polls(), print).run()
+    # A row is sent once the next shows that its step is over.
+    assert list(map(int, writes.read_text().split())) == [99, *[100] * 9, 1]

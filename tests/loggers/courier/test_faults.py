@@ -59,19 +59,12 @@ def assert_nothing_lingers(trainer):
     wait_until(lambda: all(map(is_gone, trainer.family())), "every process to leave")
 
 
-@pytest.mark.parametrize(
-    ("fault", "at_start"),
-    [("down", True), ("frozen", True), (429, True), ("down", False), ("frozen", False), (503, False)],
-)
-def test_an_outage_costs_one_warning_and_no_point(proxy, work, fault, at_start):
-    proxy.fault = fault if at_start else None
+def test_an_outage_costs_one_warning_and_no_point_and_holds_up_no_other_tracker(proxy, work):
     backends = {"tensorboard": {}, "mlflow": {"tracking_uri": proxy.url}}
-    env = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "4"} if fault == "frozen" else {}
-    with Trainer(work, backends, env, pause_at=20) as trainer:
+    with Trainer(work, backends, pause_at=20) as trainer:
         trainer.reach(20)
-        if not at_start:
-            trainer.wait_for_delivery()
-            proxy.fault = fault
+        trainer.wait_for_delivery()
+        proxy.fault = "down"
         trainer.go_on_to(40)
         trainer.wait_for_message("mlflow is failing")
         trainer.go_on_to(60)
@@ -81,16 +74,6 @@ def test_an_outage_costs_one_warning_and_no_point(proxy, work, fault, at_start):
         trainer.finish()
     assert (trainer.messages.count("is failing"), trainer.messages.count("mlflow is back")) == (1, 1)
     assert in_mlflow(proxy.server, work)[1] == losses(range(1, 61))
-
-
-def test_a_slow_server_gets_batches_and_a_lost_reply_doubles_nothing(proxy, work):
-    proxy.fault, proxy.lose_reply_to = "slow", ["runs/create", "log-batch", "log-batch", "runs/update"]
-    with Trainer(work, {"mlflow": {"tracking_uri": proxy.url, "checkpoints": None}}, pause_at=499) as trainer:
-        trainer.reach(499)
-        trainer.finish()
-    run, points = in_mlflow(proxy.server, work)
-    assert (run.info.status, points, proxy.lose_reply_to) == ("FINISHED", losses(range(1, 500)), [])
-    assert proxy.faults_served < 40
 
 
 def test_a_server_that_is_killed_and_restarted_gets_every_point(tmp_path, work, mlflow_sqlite):

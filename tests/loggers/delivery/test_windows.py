@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from loggers import Backend
 from loggers.delivery.cursor import Cursor, read_cursor, save_cursor
@@ -95,12 +96,16 @@ def test_the_training_rows_lr_wins_over_a_validation_rows():
 def journals(draw):
     events, step = [], 1
     for kind in draw(
-        st.lists(st.sampled_from(["next", "next", "again", "val", "eval", "pause"]), max_size=40)
+        st.lists(st.sampled_from(["next", "next", "again", "val", "eval", "pause", "part"]), max_size=40)
     ):
         step += kind == "next"
+        if kind == "eval" and any(getattr(each, "between_steps", 0) and each.step == step for each in events):
+            continue  # that step is over
         values = draw(st.dictionaries(st.sampled_from("abc"), st.integers(0, 9).map(float)))
         if kind in ("next", "again"):
             events.append(train(step, draw(st.integers(1, 4)), length=5, **values))
+        elif kind == "part":
+            events.append(replace(train(step, length=5, **values), partial=True))
         else:
             events.append(Pause() if kind == "pause" else val(step, between_steps=kind == "val", **values))
     return events

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from loggers import ArgumentError, LoggerHook, read_run
+from loggers import ArgumentError, BackendLoggerHook, LoggerHook, read_run
 from loggers.errors import MissingPackageError
 from runner import (
     CheckpointHook,
@@ -17,12 +17,14 @@ from runner import (
     EvalHook,
     Hook,
     IterBasedRunner,
+    IterTimerHook,
     LogBuffer,
     MlflowLoggerHook,
     TensorboardLoggerHook,
     TextLoggerHook,
 )
 from tests.support.counting import Counting, Scored, make_runner
+from tests.support.fake_device import on_device
 from tests.support.readback import tensorboard_points
 
 
@@ -234,6 +236,32 @@ def test_the_log_buffer_does_not_keep_what_it_cannot_log():
     buffer = LogBuffer()
     buffer.update({"logits": torch.ones(3), "loss": torch.tensor(1.0)})
     assert buffer.val_history == {"loss": [1.0]}
+
+
+def test_the_log_buffer_keeps_a_device_scalar_without_the_buffer_that_it_is_a_view_of():
+    buffer = LogBuffer()
+    buffer.update({"loss": on_device(torch.ones(100_000))[0]})
+    (kept,) = buffer.val_history["loss"]
+    assert (float(kept), kept.untyped_storage().nbytes()) == (1.0, 4)
+
+
+def test_a_backend_hook_follows_the_delivery_variable(monkeypatch, mocker):
+    monkeypatch.setenv("HOOKLINE_DELIVERY", "inline")
+    courier = mocker.patch("loggers.run.session.Supervisor")
+    make_runner(BackendLoggerHook("tensorboard"), max_epochs=1).run([DataLoader([4])], [("train", 1)])
+    assert (tensorboard_points("w/tf_logs")["train/loss"], courier.called) == ([(1, 4.0)], False)
+
+
+def test_a_step_with_a_checkpoint_and_an_evaluation_is_one_line_with_its_time():
+    text, saving = TextLoggerHook(interval=1), CheckpointHook(2, by_epoch=False)
+    runner = make_runner(text, saving, evaluation(interval=2), cls=IterBasedRunner, max_iters=4)
+    runner.register_hook(IterTimerHook(), "LOWEST")
+    runner.run([DataLoader(range(9))], [("train", 1)])
+    rows = [
+        (row["mode"], row["iter"], "time" in row) for row in json_rows(text) if "loss" in row or "time" in row
+    ]
+    train = [("train", step, True) for step in range(1, 5)]
+    assert rows == [*train[:2], ("val", 2, False), *train[2:], ("val", 4, False)]
 
 
 def test_short_epochs_of_a_loader_without_a_length_each_get_a_row():

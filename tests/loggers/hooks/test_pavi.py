@@ -13,7 +13,7 @@ from loggers import PaviLoggerHook, pull_checkpoint, read_run
 from loggers.errors import ArgumentError, MissingPackageError
 from loggers.store import Store
 from loggers.store.verify import verify
-from runner import EpochBasedRunner, IterBasedRunner, load_checkpoint
+from runner import CheckpointHook, EpochBasedRunner, IterBasedRunner, load_checkpoint
 from tests.support.counting import make_runner
 
 STEPS_PER_EPOCH = 3
@@ -117,6 +117,14 @@ def test_the_best_and_the_last_together(delivery):
     assert {each.name: each.tags for each in stored()[2]} == {"best.pth": ["best"], "epoch_2.pth": ["last"]}
 
 
+def test_a_file_that_two_hooks_write_at_one_step_goes_up_once(delivery):
+    options = {"add_ckpt_kwargs": {"active": True, "interval": 4}, "add_last_ckpt": True}
+    hooks = [CheckpointHook(interval, by_epoch=False) for interval in (2, 4)]
+    hook = PaviLoggerHook(by_epoch=False, delivery=delivery, **options)
+    make_runner(*hooks, hook, cls=IterBasedRunner, max_iters=4).run([DataLoader(range(9))], [("train", 1)])
+    assert [each.name for each in stored()[1].checkpoints] == ["iter_4.pth"]
+
+
 def test_by_iteration():
     options = {"active": True, "interval": 2}
     hook = PaviLoggerHook(by_epoch=False, add_ckpt_kwargs=options, add_graph_kwargs=options | {"start": 3})
@@ -132,7 +140,7 @@ def test_a_run_resumes_in_an_empty_folder_from_the_store_alone(delivery):
     unbroken = train(PaviLoggerHook(store="other"), "unbroken", epochs=4)
     train(hook(), epochs=3)
     shutil.rmtree("work")
-    resumed = train(hook(), "elsewhere", epochs=4, resume="store://digits:6")
+    resumed = train(hook(), "elsewhere", epochs=4, resume="store://digits:9")
     run, record, snapshots = stored()
     assert same_weights(resumed, unbroken)
     loaded = Model()

@@ -8,26 +8,30 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections import deque
 from collections.abc import Mapping, Sized
 from typing import Any
 
 from msgspec.structs import replace
 
 from loggers._util.ranks import global_rank
-from loggers.delivery.windows import Means
+from loggers.delivery.means import Means
 from loggers.events import Plan, Scalars, Status, Text
 from loggers.hooks.base import TIMING, LoggerHook
+from loggers.hooks.runner_view import RunnerView
 from loggers.run import Run
+from loggers.run.drops import Drops
 from loggers.run.optimizers import OptimizersReader
 from loggers.run.rows import RowMaker
-from loggers.run.values import Transfer, start_transfer
+from loggers.run.transfers import TransferQueue
+from loggers.run.values import start_transfer
 from runner.recording.exchange import reduce_means, reduce_rows, world_size
 from runner.recording.hooked_run import HookedRun
 
 
-class Recorder:
-    def __init__(self, runner: Any) -> None:
+class StepCollector:
+    """`runner.recorder`."""
+
+    def __init__(self, runner: RunnerView) -> None:
         self.latest: dict[str, float] = {}
         """By tag, the newest validation results and the means of the last training epoch."""
         self.memory: dict[str, dict[str, Any]] = {}
@@ -35,16 +39,19 @@ class Recorder:
         self._runner = runner
         self._hooked: HookedRun | None = None
         self._resume: dict[str, Any] | None = None
-        self._rows = RowMaker()
-        self._optimizers = OptimizersReader()
-        self._queue: deque[tuple[Scalars, Transfer | None]] = deque()
+        self._drops = Drops()
+        self._rows = RowMaker(self._drops)
+        self._optimizers = OptimizersReader(self._drops)
+        self._queue: TransferQueue[Scalars] = TransferQueue()
         self._train_means, self._val_means = Means(), Means()
-        self._val_batches: deque[tuple[Scalars, Transfer | None]] = deque()
+        self._val_batches: TransferQueue[Scalars] = TransferQueue()
         self._phase_names: set[str] = set()
         self._evaluation_names: set[str] = set()
         self._schedule: dict[str, Any] = {}
         self._position = Scalars(mode="train", step=0)
         self._in_step = self._has_outputs = self._is_distributed = self._by_epoch = False
+        self._is_split = False
+        """A first part of this step is in the journal."""
 
     @property
     def run(self) -> Run | None:
@@ -60,6 +67,7 @@ class Recorder:
         if hooks := [hook for hook in runner.hooks if isinstance(hook, LoggerHook)]:
             resume = self._resume and self._resume | {"step": runner.iter}
             self._hooked = HookedRun(runner, hooks, plan, resume)
+            self._drops.journal = self._hooked.run.record
 
     def begin_step(self) -> None:
         runner = self._runner
@@ -87,13 +95,14 @@ class Recorder:
             self._position.samples, self._has_outputs = samples, True
 
     def end_step(self) -> None:
-        self._take_step()
+        was_split = self._is_split
+        self._take_step(ends_step=True)
         self._in_step = False
         hooked = self._hooked
         is_awaited = (
             hooked is not None
             and (self._is_distributed or hooked.has_listeners)
-            and hooked.is_awaited(self._position, by_anyone=self._is_distributed)
+            and (was_split or hooked.is_awaited(self._position, by_anyone=self._is_distributed))
         )
         self._drain(now=is_awaited)
 
@@ -141,7 +150,7 @@ class Recorder:
             "run": self._hooked.run.state_dict() if self._hooked else self._resume,
             "latest": self.latest,
             "memory": self.memory,
-            "train_totals": means.totals,
+            "train_totals": means.summed(),
             "phase_names": sorted(self._phase_names),
             "evaluation_names": sorted(self._evaluation_names),
         }
@@ -166,17 +175,18 @@ class Recorder:
                 self._take_output()
             if self._has_outputs or not self._in_step:
                 self.flush()
+            self._drops.flush()
         finally:
             self._hooked, self._resume = None, hooked.run.state_dict()
             self._queue.clear()
             hooked.close(status, error)
 
     def flush(self) -> None:
-        """Collective. Journal all that is owed."""
+        """Collective. Journal everything that has been logged so far."""
         self._take_step()
-        self._drain(now=True, more_may_come=self._in_step)
+        self._drain(now=True)
 
-    def _take_step(self) -> None:
+    def _take_step(self, *, ends_step: bool = False) -> None:
         """Queue what the step has logged so far. A later call queues the rest as a second row of that step."""
         buffer = self._runner.log_buffer
         if self._runner.mode == "val":
@@ -185,8 +195,9 @@ class Recorder:
             buffer.update(buffer.take_output())
         values = buffer.take_step() if self._position.step > 0 else {}
         is_first, self._has_outputs = self._has_outputs, False
-        if values or is_first:
-            row = replace(self._position, values={}, schedule={})
+        if values or is_first or (ends_step and self._is_split):
+            self._is_split = self._in_step and not ends_step
+            row = replace(self._position, values={}, schedule={}, partial=self._is_split)
             if is_first:
                 row.schedule = dict(self._optimizers.finish(self._schedule))
             self._fill(row, values)
@@ -202,8 +213,8 @@ class Recorder:
             step, epoch = self._position.step, self._position.epoch
             row = Scalars(mode="val", step=step, epoch=epoch, samples=self._rows.weight(count))
             self._fill(row, {name: value for name, value in values.items() if name not in TIMING})
-            self._val_batches.append((row, start_transfer(row)))
-        for row in _arrived(self._val_batches, wait):
+            self._val_batches.append((row, start_transfer(row, self._drops)))
+        for row in self._val_batches.arrived(wait=wait):
             self._val_means.add(row.values, row.samples)
 
     def _add_evaluation(self, metrics: Mapping[str, Any]) -> None:
@@ -214,7 +225,7 @@ class Recorder:
         row = Scalars(mode="val", step=position.step, epoch=position.epoch, between_steps=not self._in_step)
         row.schedule = dict(self._schedule or self._optimizers.read(self._runner.optimizer))
         self._fill(row, values)
-        if transfer := start_transfer(row):
+        if transfer := start_transfer(row, self._drops):
             transfer.finish()
         self.latest |= {f"val/{name}": value for name, value in row.values.items()}
         self._enqueue(row)
@@ -228,17 +239,17 @@ class Recorder:
                 self._hooked.record_text(event)
 
     def _enqueue(self, row: Scalars) -> None:
-        row.time, transfer = time.time(), start_transfer(row)
+        row.time, transfer = time.time(), start_transfer(row, self._drops)
         self._queue.append((row, transfer))
         if self._hooked and not self._is_distributed:
             self._hooked.run.record(row, transfer)
 
-    def _drain(self, *, now: bool, more_may_come: bool = False) -> None:
+    def _drain(self, *, now: bool) -> None:
         hooked = self._hooked
         must_exchange = hooked is not None and self._is_distributed
         if must_exchange and not now:
             return
-        rows = _arrived(self._queue, now)
+        rows = list(self._queue.arrived(wait=now))
         for row in rows:
             if row.mode == "train":
                 self._train_means.add(row.values, row.samples)
@@ -249,17 +260,8 @@ class Recorder:
             for row in rows:
                 hooked.run.record(row)
         if hooked.has_listeners:
-            hooked.show(rows, more_may_come=more_may_come)
-
-
-def _arrived(queue: deque[tuple[Scalars, Transfer | None]], wait: bool) -> list[Scalars]:
-    rows = []
-    while queue and (wait or (head := queue[0][1]) is None or head.is_ready()):
-        row, transfer = queue.popleft()
-        if transfer:
-            transfer.finish()
-        rows.append(row)
-    return rows
+            for row in rows:
+                hooked.show(row)
 
 
 def _claim(values: Mapping[str, Any], ours: set[str], theirs: set[str], prefix: str) -> dict[str, Any]:

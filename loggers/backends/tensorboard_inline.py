@@ -1,0 +1,40 @@
+"""TensorBoard through the `SummaryWriter` that `TensorboardLoggerHook` has opened and will close."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from loggers.backends.base import Context
+from loggers.backends.tensorboard import TensorboardBackend
+from loggers.events import Event, Scalars
+
+
+class InlineTensorboardBackend(TensorboardBackend):
+    def open(self, context: Context) -> None:
+        from tensorboard.compat.proto import event_pb2
+
+        self._writer = self.sdk_from_hook()
+        self._proto, self._trial = event_pb2, f"{context.name} {context.run_id}"
+        self._state = {"time": context.started, "step": 0, "kept": []}
+        self._append([self._layout()])
+
+    def write(self, events: Sequence[Event]) -> None:
+        for event in events:  # one by one, so that records keep their order with `add_scalar`'s
+            super().write([event])
+
+    def _scalars(self, row: Scalars, tags: dict[str, float]) -> Iterator[Any]:
+        if row.between_steps:  # `add_scalar` cannot give the description by which a resume knows these
+            yield from super()._scalars(row, tags)
+        else:
+            for tag, value in tags.items():
+                self._writer.add_scalar(tag, value, row.step)
+
+    def _append(self, records: list[Any]) -> None:
+        for record in records:
+            self._writer.file_writer.add_event(record, walltime=record.wall_time)
+
+    def _written(self) -> list[tuple[Path, int]]:
+        files = sorted(Path(self._writer.get_logdir()).glob("*tfevents*"))
+        return [(path, path.stat().st_size) for path in files]
