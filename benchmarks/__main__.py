@@ -11,6 +11,7 @@ NAMES = [
     "log_call",
     "runner_step",
     "overhead",
+    "capture",
     "drain",
     "scaling",
     "ema",

@@ -13,6 +13,7 @@ from loggers.capturing.recording import Recording
 def watch(recording: Recording) -> None:
     patches = recording.patches
     patches.when_imported("argparse", functools.partial(_watch_argparse, recording))
+    patches.when_imported("multiprocessing.spawn", functools.partial(_watch_spawn, recording))
     patches.when_imported("tyro", functools.partial(_watch_tyro, recording))
     patches.when_imported("hydra._internal.callbacks", functools.partial(_watch_hydra, recording))
 
@@ -22,6 +23,19 @@ def _watch_argparse(recording: Recording, argparse: Any) -> None:
         recording.add_config(vars(result[0]))
 
     recording.patches.watch(argparse.ArgumentParser, "parse_known_args", after=parsed)
+
+
+def _watch_spawn(recording: Recording, spawn: Any) -> None:
+    """Under `torch.multiprocessing.spawn` the parent parses the arguments, and a child records."""
+
+    def send(data: dict[str, Any], *_: Any, **__: Any) -> None:
+        data["hookline_config"] = dict(recording.config)
+
+    def receive(data: dict[str, Any]) -> None:
+        recording.add_config(data.get("hookline_config", {}))
+
+    recording.patches.watch(spawn, "get_preparation_data", after=send)
+    recording.patches.watch(spawn, "prepare", before=receive)
 
 
 def _watch_tyro(recording: Recording, tyro: Any) -> None:

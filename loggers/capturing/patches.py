@@ -106,11 +106,16 @@ class Patches:
 
     def _hide_from_compiler(self, dynamo: Any) -> None:
         """Traced, an observer would be compiled again for each new step number and LR."""
-        self._observe = dynamo.disable(self._call)
+        frames = dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):  # costs nothing at each call, unlike `disable`
+            skip = frames.FrameAction.SKIP
+            frames.set_code_exec_strategy(self._call.__code__, frames.FrameExecStrategy(skip, skip))
+        else:
+            self._observe = dynamo.disable(self._call)
         for maker in (surround, Patches.shield):
             for constant in maker.__code__.co_consts:
                 if isinstance(constant, CodeType):
-                    dynamo.eval_frame.skip_code(constant)
+                    frames.skip_code(constant)
 
 
 def surround(original: Callable[..., Any], before: Observer | None, after: Observer | None) -> Any:

@@ -59,7 +59,8 @@ def capture(
         )
     options = {"name": name, "config": values, "tags": arguments.run_tags(tags)}
     started = Capture(os.fspath(work_dir), lambda: list(named.values()), lambda: options)
-    if exits._open:
+    exits.close_abandoned()
+    if exits.any_open():
         started.recording.give_way()
     return started
 
@@ -110,6 +111,11 @@ class Capture:
     def run(self) -> Run | None:
         """The run, from the first sign of training on. Other ranks have none."""
         return self._last_run
+
+    @property
+    def step(self) -> int:
+        """The optimizer steps so far."""
+        return self.recording.step
 
     def close(self, status: Status = "finished", error: BaseException | None = None) -> None:
         """End the run, wait for its delivery and take every patch back. Closing again does nothing."""

@@ -16,38 +16,35 @@ _NOT_CAPTURED = ("add_audio", "add_embedding", "add_graph", "add_mesh", "add_pr_
 
 def watch(recording: Recording, module: Any) -> None:
     def add_scalar(
-        _: None, writer: Any, tag: str, scalar_value: Any, global_step: Any = None, *__: Any, **___: Any
+        writer: Any, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any
     ) -> None:
         recording.copies.scalars({tag: scalar_value}, global_step, _mode(writer))
 
     def add_scalars(
-        _: None,
         writer: Any,
         main_tag: str,
         tag_scalar_dict: Mapping[str, Any],
         global_step: Any = None,
-        *__: Any,
-        **___: Any,
+        *_: Any,
+        **__: Any,
     ) -> None:
         values = {f"{main_tag}/{tag}": value for tag, value in tag_scalar_dict.items()}
         recording.copies.scalars(values, global_step, _mode(writer))
 
     def add_text(
-        _: None, writer: Any, tag: str, text_string: str, global_step: Any = None, *__: Any, **___: Any
+        writer: Any, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any
     ) -> None:
         recording.copies.other("text", tag, text_string, global_step, _mode(writer))
 
     def add_histogram(
-        _: None, writer: Any, tag: str, values: Any, global_step: Any = None, *__: Any, **___: Any
+        writer: Any, tag: str, values: Any, global_step: Any = None, *_: Any, **__: Any
     ) -> None:
         recording.copies.other("histogram", tag, values, global_step, _mode(writer))
 
-    def add_hparams(_: None, writer: Any, hparam_dict: Mapping[str, Any], *__: Any, **___: Any) -> None:
+    def add_hparams(writer: Any, hparam_dict: Mapping[str, Any], *_: Any, **__: Any) -> None:
         recording.add_config(hparam_dict)
 
-    def add_summary(
-        _: None, writer: Any, summary: Any, global_step: Any = None, *__: Any, **___: Any
-    ) -> None:
+    def add_summary(writer: Any, summary: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
         """Images are taken as encoded, so that grids, figures and every `dataformats` look as they do there."""
         for value in summary.value:
             if value.HasField("image"):
@@ -60,10 +57,11 @@ def watch(recording: Recording, module: Any) -> None:
     def refuse(method: str, *_: Any, **__: Any) -> None:
         recording.cannot(method, f"SummaryWriter.{method} is not captured; it goes to TensorBoard only")
 
+    # Before the call: after it, our write would hand the GIL to the writer's thread, and training would wait.
     patches = recording.patches
     for observer in (add_scalar, add_scalars, add_text, add_histogram, add_hparams):
-        patches.watch(module.SummaryWriter, observer.__name__, after=observer)
-    patches.watch(module.FileWriter, "add_summary", after=add_summary)
+        patches.watch(module.SummaryWriter, observer.__name__, before=observer)
+    patches.watch(module.FileWriter, "add_summary", before=add_summary)
     for method in _NOT_CAPTURED:
         patches.watch(module.SummaryWriter, method, after=functools.partial(refuse, method))
 

@@ -20,7 +20,7 @@ def watch(recording: Recording, wandb: Any) -> None:
         watched.add(key)
         recording.add_config(run.config.as_dict())
 
-        def logged(_: None, data: Mapping[str, Any], step: Any = None, commit: Any = None) -> None:
+        def logged(data: Mapping[str, Any], step: Any = None, commit: Any = None) -> None:
             if recording.delivers_to(run.id):
                 recording.cannot(
                     "wandb", "the script logs to the W&B run that is delivered to; that is not copied"
@@ -30,9 +30,9 @@ def watch(recording: Recording, wandb: Any) -> None:
                 recording.step = max(recording.step, next(calls) if commit is not False else 0)
             _copy(recording, wandb, data, step)
 
-        patches.watch(run, "log", after=logged)
+        patches.watch(run, "log", before=logged)
         if wandb.run is run:
-            patches.watch(wandb, "log", after=logged)
+            patches.watch(wandb, "log", before=logged)
 
     def configured(_: None, config: Any, *__: Any, **___: Any) -> None:
         recording.add_config(config.as_dict())

@@ -118,6 +118,26 @@ def test_a_scripts_children_open_no_run():
     assert (result.returncode, records()) == (0, []) and "no run was recorded" in result.stderr
 
 
+def test_a_spawned_rank_0_records_with_its_parents_config():
+    result = run_text(
+        "import argparse, multiprocessing, sys, types, tensorboardX\n"
+        "def train():\n"
+        "    sys.modules['torch.distributed'] = types.SimpleNamespace(\n"
+        "        is_available=lambda: 1, is_initialized=lambda: 1, get_rank=int, get_world_size=lambda: 1)\n"
+        "    tensorboardX.SummaryWriter().add_scalar('loss', 1.0, 1)\n"
+        "if __name__ == '__main__':\n"
+        "    argparse.ArgumentParser().parse_args([], argparse.Namespace(lr=0.5))\n"
+        "    multiprocessing.get_context('spawn').Process(target=train).start()"
+    )
+    (record,) = records()
+    assert (record.name, record.config, record.status, result.stderr) == (
+        "train",
+        {"lr": 0.5},
+        "finished",
+        "",
+    )
+
+
 def test_a_project_with_its_own_loggers_module_keeps_it():
     Path("project").mkdir()
     Path("project/loggers.py").write_text("print('theirs')")

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import loggers
 from loggers.capturing.optimizers import model_of
 from loggers.journal.folder import find_runs
+from loggers.sweep.metrics import headline_tags
 from tests.support import fake_device
 
 LOSS = "train/backward_loss"
@@ -262,3 +263,8 @@ def test_the_model_behind_an_optimizer_is_found():
     assert model_of(torch.optim.SGD(inner.parameters())) is inner
     assert model_of(torch.optim.SGD(outer.parameters())) is outer
     assert model_of(torch.optim.SGD([nn.Parameter(torch.ones(1))])) is None
+
+
+def test_the_loss_panel_prefers_any_loss_of_the_scripts_own():
+    assert headline_tags([LOSS, "train/script_step"]) == [LOSS]
+    assert headline_tags([LOSS, "train/losses/value_loss"]) == ["train/losses/value_loss"]
