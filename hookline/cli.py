@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hookline.commands import (
+    compare,
     demo,
     edit,
     export,
@@ -35,6 +36,7 @@ app.command()(rm.rm)
 app.command()(sync.sync)
 app.command()(pull.pull)
 app.command()(ui.ui)
+app.command()(compare.compare)
 app.command()(plot.plot)
 app.command()(schedule.schedule)
 app.command()(export.export)

@@ -213,7 +213,7 @@ def shades_of(groups: Sequence[str]) -> dict[str, str]:
 
 def _shade(share: float) -> str:
     """From violet to red, so that the order of layers can be seen."""
-    channels = colorsys.hls_to_rgb(0.78 * (1 - share), 0.42, 0.8)
+    channels = colorsys.hls_to_rgb(0.78 * (1 - share), 0.5, 0.7)
     return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)
 
 

@@ -6,6 +6,7 @@ import io
 import math
 import textwrap
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -98,12 +99,19 @@ def render(figure: Figure, file_format: str) -> bytes:
                 fontsize="small",
             )
             legend.get_title().set(fontsize="small", color=MUTED)
-        output = io.BytesIO()
-        canvas.savefig(output, format=file_format, dpi=figure.style.dpi)
-        if min(axes.get_window_extent().height for axes in stack) < 0.2 * canvas.dpi:
+        return _saved(canvas, file_format, figure.style.dpi)
+
+
+def _saved(canvas: Canvas, file_format: str, dpi: int) -> bytes:
+    output = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "constrained_layout not applied")
+        try:
+            canvas.savefig(output, format=file_format, dpi=dpi)
+        except UserWarning as error:
             raise ArgumentError(
                 "the panels and legends do not fit in this size. Make it larger, or draw fewer."
-            )
+            ) from error
     return output.getvalue()
 
 

@@ -1,12 +1,14 @@
 import math
+import re
 from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
 
-from loggers.charts import plot_curves, plot_runs
+from loggers.charts import files, plot_curves, plot_runs
 from loggers.charts.panels import PALETTE
 from loggers.errors import ArgumentError, HooklineError
+from tests.support.sweeps import trial, write_sweep
 from tests.support.written_runs import row, training, write_run
 
 ODD_NAME = "_$x^$ <b>&\x1b"
@@ -67,6 +69,15 @@ def test_param_groups_get_a_key_and_tiny_rates_a_readable_axis():
         ({"tags": ["train/los"]}, "Did you mean 'train/loss'"),
         ({"log": ["train/grad_norm"]}, "is not drawn. Name it with --tag"),
         ({"smoothing": -1}, "percentage"),
+        ({"band": "sd"}, "Did you mean 'std'"),
+        ({"group_by": "optimiser.lr"}, "Did you mean 'optimizer.lr'"),
+        ({"ylim": {"train/loss": (2, 1)}}, "must rise"),
+        ({"xlim": (0, 9), "log_x": True}, "above 0"),
+        ({"size": (800, 600)}, "in inches"),
+        ({"size": (2, 1)}, "do not fit"),
+        ({"dpi": 100_000}, "dpi can be"),
+        ({"labels": {"frist": "x"}}, "Did you mean 'first'"),
+        ({"against": "lr", "axis": "epoch"}, "takes no --axis"),
     ],
 )
 def test_a_bad_argument_is_named_and_writes_nothing(work, tmp_path, options, message):
@@ -81,3 +92,57 @@ def test_nothing_to_plot_and_nowhere_to_write_are_explained(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(HooklineError, match="cannot write"):
         plot_curves({"a": {"momentum": ([1], [0.9])}}, "file/p.svg")
+
+
+def test_a_figure_for_a_paper_has_its_size_ranges_and_labels_and_states_its_smoothing(tmp_path):
+    write_sweep("sweep")
+    options = {
+        "tags": "*/loss",
+        "group_by": "schedule",
+        "where": "batch_size=32",
+        "axis": "tokens",
+        "baseline": "constant",
+        "xlim": (2000, 4000),
+        "ylim": (-0.5, 0.5),
+        "size": (5, 3),
+        "xlabel": "Tokens",
+        "labels": {"cosine": "Cosine", "constant": "Flat", "train/loss": "Loss"},
+    }
+    found = texts(plot_runs("sweep", "p.svg", **options))
+    assert {"Cosine (n=3)", "Loss \N{MINUS SIGN} Flat", "Tokens", "2,000", "4,000", "0.4"} <= found
+    assert any("moving mean over 2% of the points" in text for text in found)
+    assert not {"1,000", "6,000"} & found
+    assert b"/MediaBox [ 0 0 360 216 ]" in plot_runs("sweep", "p.pdf", **options).read_bytes()
+    with Image.open(plot_runs("sweep", "p.png", dpi=50, **options)) as image:
+        assert image.size == (250, 150)
+
+
+def test_marks_can_be_left_out_but_a_nan_is_still_shown(work):
+    found = texts(plot_runs(work, "p.svg", tags="train/loss", marks=False))
+    assert "NaN or Inf" in found and not {"end of warm-up", "resume"} & found
+
+
+def test_thirteen_param_groups_have_a_colour_each_in_order_and_one_can_be_singled_out():
+    rates = {f"learning_rate/backbone.encoder.layers.{n}": 0.8**n for n in range(13)}
+    write_run("work", "a", [row(step, schedule=rates) for step in (1, 2)])
+    svg = plot_runs("work", "p.svg").read_text()
+    assert re.findall(r">…layers\.(\d+)<", svg) == [str(n) for n in range(13)]
+    assert len(set(re.findall(r"stroke: (#\w+); stroke-width: 1.5", svg))) == 13
+    alone = texts(plot_runs("work", "p.svg", tags="learning_rate/*.1"))
+    assert [text for text in alone if "layers" in text] == ["backbone.encoder.layers.1"]
+
+
+def test_results_against_a_setting_name_the_runs_that_diverged():
+    for lr in (0.001, 0.01, 0.1):
+        write_run("work", f"lr{lr}", trial(batch=320, lr=lr, nan_from=5 if lr == 0.1 else math.inf))
+    found = texts(plot_runs("work", "p.svg", against="lr", tags="loss"))
+    assert {"optim.lr", "train/loss (last)", "0.001", "0.01", "0.1", "diverged"} <= found
+    assert "lr0.1 diverged at step 5 (not in the mean)." in found
+
+
+def test_a_page_holds_every_point_or_says_that_it_does_not(monkeypatch):
+    curves = {"a": {"train/loss": (range(5000), [step % 7 + step / 1e5 for step in range(5000)])}}
+    page = plot_curves(curves, "p.html").read_text()
+    assert "2000.0,2001.0,2002.0,2003.0" in page and "keep only their peaks" not in page
+    monkeypatch.setattr(files, "_POINTS_IN_A_PAGE", 100)
+    assert "of 5,000 points" in plot_curves(curves, "p.html").read_text()

@@ -1,0 +1,66 @@
+import json
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from hookline.cli import app
+from loggers import Run
+from loggers.backends.store import StoreBackend
+from loggers.errors import ArgumentError
+from tests.support.sweeps import journal_frame, write_sweep
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    return write_sweep(tmp_path_factory.mktemp("sweep"))
+
+
+def hookline(line):
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_the_grouping_that_is_offered_gives_the_journals_means_in_every_format(sweep):
+    options = hookline(f"compare {sweep}").partition("To average them, add: ")[2].strip()
+    command = f"compare {sweep} {options} --metric loss --where 'batch_size = 32'"
+    last = journal_frame(sweep).query("batch == 32").groupby(["schedule", "seed"]).loss.last()
+    means = last.groupby("schedule").mean().sort_values()
+    rows = json.loads(hookline(f"{command} --json"))["rows"]
+    assert [row["cells"]["train/loss"]["mean"] for row in rows] == pytest.approx(list(means))
+    assert hookline(f"{command} -o t.CSV") == "Wrote t.CSV\n"
+    assert list(pd.read_csv("t.CSV")["train/loss mean"]) == pytest.approx(list(means))
+    cell = f"{means['cosine']:.4g} ± {last['cosine'].std():.2g}"
+    assert cell in hookline(command)
+    assert f"| 32 | cosine | 3 | 200 | {cell} |" in hookline(f"{command} --format md")
+
+
+def test_a_store_is_compared_and_plotted_like_a_work_dir():
+    for seed, score in enumerate((0.5, 0.75)):
+        backends = [StoreBackend(store="store")]
+        with Run(f"work/{seed}", backends, config={"seed": seed, "[b]": 1}, delivery="inline") as run:
+            run.log({"score": score}, 1, mode="val")
+    table = hookline("compare store --group-by [b]")
+    assert table == hookline("compare work --group-by [b]")
+    assert "[b]" in table and "0.625 ± 0.18" in table
+    hookline("plot store -o p.svg --group-by auto --ylim val/score=:1 --size 6X3 --label 'all runs: η=1'")
+    assert "η=1 (n=2)" in Path("p.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compare --format cvs", "Did you mean 'csv'"),
+        ("compare --json --format csv", "either"),
+        ("plot --xlim 5", "takes LOW:HIGH"),
+        ("plot --size 5", "WIDTHxHEIGHT"),
+        ("plot --label loss", "NAME:TEXT"),
+        ("plot --best", "--against"),
+    ],
+)
+def test_a_mistyped_option_is_explained(sweep, line, message):
+    with pytest.raises(ArgumentError, match=message):
+        hookline(f"{line} {sweep}")
