@@ -106,11 +106,12 @@ def test_a_figure_for_a_paper_has_its_size_ranges_and_labels_and_states_its_smoo
         "ylim": (-0.5, 0.5),
         "size": (5, 3),
         "xlabel": "Tokens",
+        "smoothing": 10,
         "labels": {"cosine": "Cosine", "constant": "Flat", "train/loss": "Loss"},
     }
     found = texts(plot_runs("sweep", "p.svg", **options))
     assert {"Cosine (n=3)", "Loss \N{MINUS SIGN} Flat", "Tokens", "2,000", "4,000", "0.4"} <= found
-    assert any("moving mean over 2% of the points" in text for text in found)
+    assert any("moving mean over 10% of the points" in text for text in found)
     assert not {"1,000", "6,000"} & found
     assert b"/MediaBox [ 0 0 360 216 ]" in plot_runs("sweep", "p.pdf", **options).read_bytes()
     with Image.open(plot_runs("sweep", "p.png", dpi=50, **options)) as image:
