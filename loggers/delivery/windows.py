@@ -98,8 +98,13 @@ class Windows(msgspec.Struct, omit_defaults=True):
         row, tail = self.newest, self.tail
         if row is None or row.partial:
             return []
-        if row.mode != "train" or self.behind or is_due(row, cadence, self.total_steps):
+        if self.behind:
             return self._seal(cadence)
+        if row.mode != "train" or is_due(row, cadence, self.total_steps):
+            if tail:
+                return self._seal(cadence)
+            self.newest = None
+            return [row]  # a window of one row needs no mean
         if tail and (row.step != tail.step + 1 or row.epoch != tail.epoch):
             return self._leave_window(tail, row, cadence)
         return []

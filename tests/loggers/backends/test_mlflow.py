@@ -54,7 +54,9 @@ def test_what_mlflow_would_refuse_arrives_mapped_with_one_warning(mlflow_sqlite,
     )
     assert (params["model.depth"], stored.data.tags["hookline.changed.model.depth"]) == ("18", "50")
     artifacts = Path(client.download_artifacts(stored.info.run_id, ""))
-    assert json.loads((artifacts / "config.json").read_text()) == config | {"model": {"depth": 50}}
+    assert json.loads((artifacts / "config.json").read_text()) == config | {
+        "model": config["model"] | {"depth": 50}
+    }
     assert (artifacts / "text/train/note/2.txt").read_text() == "<b>hello</b>"
     assert (artifacts / "files/2/named.txt").read_text() == "a file"
     assert (artifacts / "images/train/picture/2/image.png").read_bytes().startswith(b"\x89PNG")

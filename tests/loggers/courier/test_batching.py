@@ -8,7 +8,7 @@ from tests.support.slow_backend import SlowBackend
 
 
 def test_a_live_run_gets_one_write_per_poll_and_not_one_per_row(tmp_path):
-    writes, run = tmp_path / "writes", Run("w", [])
+    writes, run = tmp_path / "writes", Run("w", [], provenance=False)
 
     class Polls(threading.Event):
         """Each of the worker's waits stands for a second, in which the trainer logs 100 rows."""
