@@ -13,116 +13,168 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from hookline.dashboard.background import Background
-from hookline.dashboard.comparison import Comparison
-from hookline.dashboard.downloads import list_downloads
+from hookline.dashboard import readings
+from hookline.dashboard.background import Quiet
+from hookline.dashboard.comparison import MAX_ENTRIES, MAX_GROUPED_RUNS, Comparison, Comparisons, View
+from hookline.dashboard.config import about, config_diff
+from hookline.dashboard.downloads import Downloads
 from hookline.dashboard.library import Library
 from hookline.dashboard.media import find_media, list_media
-from hookline.dashboard.table import config_diff, run_table
-from loggers._util import notices
+from hookline.dashboard.patience import in_thread
+from hookline.dashboard.query import Query
+from hookline.dashboard.sweep import Sweep, Wish, describe_response
+from hookline.dashboard.table import RunTable
 from loggers._util.jsonable import spell_non_finite
 from loggers.charts.curves import Detail
-from loggers.errors import ArgumentError, HooklineError, RunNotFoundError
+from loggers.charts.figure import Figure, Style, check_format
+from loggers.charts.results import compose_results
+from loggers.errors import ArgumentError, HooklineError, suggest
 from loggers.record import RunRecord
 from loggers.record.export import csv_chunks
+from loggers.sweep import formats
 
-MAX_CHOSEN_RUNS = 50
-_PATIENCE_SECONDS = 0.2
+_TABLE_SUFFIXES = {"csv": "csv", "markdown": "md", "json": "json"}
+_WHOLE_TABLE_SECONDS = 20
 
 
 class Api:
     def __init__(self, library: Library) -> None:
-        self._library = library
-        self._background = Background(library.index_all)
-        self._background.start()
+        self._library, self._quiet = library, Quiet()
+        self._table = RunTable(library, self._quiet)
+        self._comparisons, self._downloads = Comparisons(library), Downloads(library)
+        in_thread(self._table.catch_up)  # a head start, while the browser opens
 
     def routes(self) -> list[Route]:
-        names = ("runs", "view", "curves", "csv", "config", "media", "item", "snapshots", "download")
-        return [Route(f"/api/{name}", self._background.paused()(getattr(self, name))) for name in names]
+        waiting = ("runs", "table", "response", "snapshots", "download")  # for the index, or for a store
+        urgent = ("view", "curves", "values", "figure", "csv", "config", "about", "media", "item")
+        return [
+            *(Route(f"/api/{name}", getattr(self, name)) for name in waiting),
+            *(Route(f"/api/{name}", self._quiet.broken()(getattr(self, name))) for name in urgent),
+        ]
 
     def runs(self, request: Request) -> Response:
-        table = run_table(self._library, request.query_params.getlist("column"), _PATIENCE_SECONDS)
-        if not all(run["indexed"] for run in table["runs"]):
-            self._background.start()
-        return _json(table | {"maxChosen": MAX_CHOSEN_RUNS})
+        limits = {"maxChosen": MAX_ENTRIES, "maxGrouped": MAX_GROUPED_RUNS}
+        return _json(self._table.describe(_wish(Query(request))) | limits)
+
+    def table(self, request: Request) -> Response:
+        query = Query(request)
+        if (kind := query.text("table", "csv")) not in _TABLE_SUFFIXES:
+            raise ArgumentError(f"a table cannot be saved as {kind!r}. {suggest(kind, _TABLE_SUFFIXES)}")
+        table = self._whole_sweep(query).table(query.text("value", "last"), query.text("baseline") or None)
+        return _file(formats.FORMATS[kind](table).encode(), f"runs.{_TABLE_SUFFIXES[kind]}")
+
+    def response(self, request: Request) -> Response:
+        query = Query(request)
+        kind = query.text("format")
+        sweep = self._whole_sweep(query) if kind else Sweep(self._table.trials(), _wish(query))
+        found = sweep.response(query.text("against"), query.text("result"))
+        if kind:
+            return _picture(compose_results(found, Detail(log_x=found.log), Style()), "results", kind)
+        return _json(describe_response(found))
+
+    def _whole_sweep(self, query: Query) -> Sweep:
+        """A file must not lack runs or columns in silence."""
+        self._table.catch_up(_WHOLE_TABLE_SECONDS)
+        if unread := self._table.unread():
+            raise HooklineError(f"{unread} runs are still being read. Try again once the table is full.")
+        if (sweep := Sweep(self._table.trials(), _wish(query))).mistakes:
+            raise ArgumentError(" ".join(sweep.mistakes))
+        return sweep
 
     def view(self, request: Request) -> Response:
-        return _json(self._comparison(request).overview(request.query_params.get("filter", "")))
+        query = Query(request)
+        return _json(self._comparison(query).overview(query.text("filter")))
 
     def curves(self, request: Request) -> Response:
-        buckets = min(max(_number(request, "buckets", 500), 10), 4000)
-        detail = Detail(*_zoom(request), int(buckets), _number(request, "smoothing", 0))
-        return _json(self._comparison(request).curves(request.query_params.get("panel", ""), detail))
+        query = Query(request)
+        key, detail, ranges = query.text("panel"), query.detail(), query.ranges()
+        return _json(self._comparison(query).curves(key, detail, key in query.texts("log"), ranges.get(key)))
+
+    def values(self, request: Request) -> Response:
+        query = Query(request)
+        comparison = self._comparison(query)
+        x = query.number("at", math.nan) if query.text("at") else None
+        if x is not None and (lead := query.text("lead")):
+            x = readings.aimed(comparison, lead, x, query.number("reach", 0), int(query.number("move", 0)))
+        panels = readings.read(comparison, query.texts("panel"), x, query.number("to", math.inf))
+        return _json({"x": x, "version": comparison.version, "panels": panels})
+
+    def figure(self, request: Request) -> Response:
+        query = Query(request)
+        check_format(kind := query.text("format", "png"))
+        slots = {
+            run: int(slot)
+            for run, slot in zip(query.texts("run"), query.texts("colour"), strict=False)
+            if slot.isdecimal()
+        }
+        figure = self._comparison(query).figure(
+            query.text("filter"),
+            query.text("part"),
+            query.detail(1000),
+            slots,
+            query.texts("log"),
+            query.ranges(),
+        )
+        return _picture(figure, "runs", kind)
 
     def csv(self, request: Request) -> Response:
-        parts = self._comparison(request).parts(request.query_params.get("filter", ""), *_zoom(request))
+        query = Query(request)
+        parts = self._comparison(query).parts(query.text("filter"), *query.zoom())
         return _attachment(csv_chunks(parts), "runs.csv", "text/csv")
 
     def config(self, request: Request) -> Response:
-        return _json(config_diff(self._records(request)))
+        return _json(config_diff(self._records(Query(request))))
+
+    def about(self, request: Request) -> Response:
+        names = {run_id: listed.run.line.name for run_id, listed in self._library.runs.items()}
+        return _json(about(self._records(Query(request)), names))
 
     def media(self, request: Request) -> Response:
-        return _json({record.id: list_media(record) for record in self._records(request)})
+        return _json({record.id: list_media(record) for record in self._records(Query(request))})
 
     def item(self, request: Request) -> Response:
-        record = self._library.record(request.query_params.get("run", ""))
-        found = find_media(record, int(_number(request, "seq", -1)))
+        query = Query(request)
+        time = query.number("time", 0) if query.text("time") else None
+        found = find_media(self._library, query.text("run"), int(query.number("seq", -1)), time)
         return FileResponse(found, media_type="image/png") if isinstance(found, Path) else _json(found)
 
     def snapshots(self, request: Request) -> Response:
-        found = {
-            run: [item.describe() for item in list_downloads(self._library, run)] for run in _chosen(request)
-        }
-        return _json(spell_non_finite(found))
+        return _json(spell_non_finite(self._downloads.describe(Query(request).runs(MAX_ENTRIES))))
 
     def download(self, request: Request) -> Response:
-        run, key = request.query_params.get("run", ""), request.query_params.get("key", "")
-        for item in list_downloads(self._library, run):
-            if item.key == key:
-                name, chunks = item.open()
-                return _attachment(chunks, name, "application/octet-stream")
-        raise RunNotFoundError(f"the run {run} has no snapshot {key!r}")
+        query = Query(request)
+        name, chunks = self._downloads.open(query.text("run"), query.text("key"))
+        return _attachment(chunks, name, "application/octet-stream")
 
-    def _comparison(self, request: Request) -> Comparison:
-        return Comparison(self._library, _chosen(request), request.query_params.get("axis", "iteration"))
+    def _comparison(self, query: Query) -> Comparison:
+        view = View(
+            query.runs(MAX_GROUPED_RUNS),
+            query.text("axis", "iteration"),
+            query.texts("group"),
+            query.text("baseline") or None,
+            query.text("band", "std"),
+        )
+        return self._comparisons.get(view, query.text("version"))
 
-    def _records(self, request: Request) -> list[RunRecord]:
-        return [self._library.record(run) for run in _chosen(request)]
-
-
-def explain(request: Request, error: Exception) -> Response:
-    """The page shows this message where the data would have been."""
-    status = 404 if isinstance(error, FileNotFoundError) else 400 if isinstance(error, ArgumentError) else 500
-    return _json(
-        {"error": str(error) if isinstance(error, HooklineError) else notices.describe(error)}, status
-    )
+    def _records(self, query: Query) -> list[RunRecord]:
+        return self._library.all_records(query.runs(MAX_ENTRIES))
 
 
-def _chosen(request: Request) -> list[str]:
-    runs = list(dict.fromkeys(request.query_params.getlist("run")))
-    if len(runs) > MAX_CHOSEN_RUNS:
-        raise ArgumentError(f"up to {MAX_CHOSEN_RUNS} runs can be compared at once, not {len(runs)}")
-    return runs
-
-
-def _number(request: Request, name: str, default: float) -> float:
-    if (text := request.query_params.get(name)) is None:
-        return default
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ArgumentError(f"{name} must be a number, not {text!r}")
-    return number
-
-
-def _zoom(request: Request) -> tuple[float, float]:
-    return _number(request, "from", -math.inf), _number(request, "to", math.inf)
+def _wish(query: Query) -> Wish:
+    better = tuple(query.pairs("better").items())
+    return Wish(query.text("search"), query.texts("column"), query.texts("key"), query.texts("group"), better)
 
 
 def _json(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def _picture(figure: Figure, name: str, kind: str) -> Response:
+    return _file(figure.render(kind), f"{name}.{kind}")
+
+
+def _file(content: bytes, name: str) -> Response:
+    return _attachment(iter([content]), name, "application/octet-stream")
 
 
 def _attachment(chunks: Iterator[bytes], name: str, media_type: str) -> Response:

@@ -1,151 +1,166 @@
-"""Every run that the dashboard serves, by id. A run that is in several places is there once."""
+"""Every run that the dashboard serves, by id. A run that is spread over several places is there once, and whole."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
+import threading
 import time
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-
-import msgspec
+from typing import NamedTuple
 
 from hookline.dashboard.cache import Cache
 from hookline.dashboard.index import Index
-from hookline.dashboard.sources import Listing, Source
-from hookline.dashboard.summary import Summary
+from hookline.dashboard.patience import Calls
+from hookline.dashboard.sources import Source
 from loggers._util import notices
 from loggers._util.homes import user_folder
-from loggers.delivery.backlog import backlog
-from loggers.errors import HooklineError, RunNotFoundError
+from loggers.errors import RunNotFoundError, suggest
+from loggers.journal.attempts import LocalAttempt
 from loggers.journal.folder import RunFolder
 from loggers.record import RunRecord
-from loggers.store import Store, StoredRun
+from loggers.record.found import Finder, FoundRun
+from loggers.record.places import Listing
 
-_SETTLED_SECONDS = 30
+_MAX_OPEN_RUNS = 600
 _SLICE_SECONDS = 0.02
-_UNREADABLE = (HooklineError, OSError, OverflowError)
+_FOLDER_SECONDS, _BUCKET_SECONDS = 3.0, 0.5
+"""How long a request waits for a new listing before it makes do with the last."""
 
 
 @dataclass(frozen=True)
-class Entry:
-    summary: Summary
-    where: str
-    origin: RunFolder | Store
-    """Where its points are read from. A work dir comes first: it has every step and is never behind."""
-    store: Store | None = None
+class Listed:
+    run: FoundRun
+    revision: str
+
+    @functools.cached_property
+    def folders(self) -> list[RunFolder]:
+        return self.run.folders
+
+    @functools.cached_property
+    def is_local(self) -> bool:
+        """Whether it is sure to need no store. A fork's trunk may lie in one."""
+        run = self.run
+        copies = map(run.finder.copies, (*run.line.attempts, *run.line.guests))
+        return all(any(copy.store is None for copy in own) for own in copies) and not run.line.parent
+
+
+class Opened(NamedTuple):
+    record: RunRecord
+    revision: str
 
 
 class Library:
     def __init__(self, locations: Sequence[str | os.PathLike[str]]) -> None:
         self.sources = [Source(location) for location in locations]
-        self._home = user_folder("cache")
-        cache = Cache(self._home)
-        cache.prune()
-        self._index = Index(cache)
-        self._entries: dict[str, Entry] = {}
-        self._mirrors: dict[str, tuple[str, RunFolder]] = {}
-        self._settled: dict[RunFolder, tuple[str, float]] = {}
+        self.cache = Cache(user_folder("cache"))
+        self.cache.prune()
+        self.runs: dict[str, Listed] = {}
+        """As of the last `refresh`, newest first."""
+        self._index = Index(self.cache)
+        self._lock = threading.Lock()
+        self._listings: list[Listing | None] = []
+        self._errors: list[str] = []
+        self._open: OrderedDict[str, Opened] = OrderedDict()
+        self._calls = Calls[Opened]()
 
-    def refresh(self, patience: float) -> tuple[list[Entry], list[str]]:
-        """The runs, newest first, and what went wrong. Journals are read for `patience` seconds at most."""
-        listings = [(source, source.listing()) for source in self.sources]
-        problems = [listing.problem for _, listing in listings if listing.problem]
-        deadline = time.monotonic() + patience
-        entries: dict[str, Entry] = {}
-        for source, folder in _newest_first(listings):
-            try:
-                entry = Entry(self._index.summary(folder, deadline), _where(source, folder), folder)
-            except _UNREADABLE as error:
-                if folder.path.exists():
-                    problems.append(f"Cannot read the run {folder.path}: {notices.describe(error)}")
-                continue
-            copy = entries.get(entry.summary.id)
-            if copy is None or (entry.summary.step or 0) > (copy.summary.step or 0):
-                entries[entry.summary.id] = entry
-        for store, run in (found for _, listing in listings for found in listing.stored):
-            known = entries.get(run.id) or Entry(self._stored_summary(run, deadline), str(store), store)
-            entries[run.id] = replace(known, store=known.store or store)
-        self._entries = entries
-        return sorted(entries.values(), key=lambda entry: -entry.summary.started), problems
+    def refresh(self) -> None:
+        for source in self.sources:
+            source.ask()
+        for source in self.sources:
+            source.wait(_FOLDER_SECONDS if source.place.folder else _BUCKET_SECONDS)
+        with self._lock:
+            listings = [source.listing for source in self.sources]
+            if [*map(id, listings)] != [*map(id, self._listings)]:
+                finder = Finder(filter(None, listings), remote=False)
+                runs = sorted(finder.runs(), key=lambda run: (run.line.started, run.id), reverse=True)
+                self.runs, self._listings = {run.id: Listed(run, run.revision) for run in runs}, listings
+                self._errors = [f"Cannot read a run: {notices.describe(error)}" for error in finder.errors]
 
-    def index_all(self) -> Iterator[None]:
-        """Reads every run in the work dirs, and yields after each moment's work."""
-        listings = [(source, source.listing()) for source in self.sources if source.folder]
-        for _, folder in _newest_first(listings):
-            with contextlib.suppress(*_UNREADABLE):  # `refresh` meets the same error, and reports it
-                yield
-                while not self._index.summary(folder, time.monotonic() + _SLICE_SECONDS).indexed:
-                    yield
+    @property
+    def problems(self) -> list[str]:
+        return [*filter(None, (source.problem for source in self.sources)), *self._errors]
 
-    def entry(self, run_id: str) -> Entry:
-        if run_id not in self._entries:
-            self.refresh(patience=0)
-        if (entry := self._entries.get(run_id)) is None:
-            raise RunNotFoundError(f"there is no run {run_id!r} in {', '.join(map(str, self.sources))}")
-        return entry
+    def find(self, run_id: str) -> Listed:
+        if run_id not in self.runs:
+            self.refresh()
+        return self._listed(run_id)
+
+    def _listed(self, run_id: str) -> Listed:
+        if (listed := self.runs.get(run_id)) is None:
+            hint = suggest(run_id, list(self.runs)[:20])
+            raise RunNotFoundError(
+                f"there is no run {run_id!r} in {', '.join(map(str, self.sources))}. {hint}"
+            )
+        return listed
 
     def record(self, run_id: str) -> RunRecord:
-        entry = self.entry(run_id)
-        if isinstance(entry.origin, RunFolder):
-            return self._index.record(entry.origin)
-        revision, mirror = self._mirrors.get(run_id, ("", None))
-        if mirror is None or revision != entry.summary.revision or not mirror.path.exists():
-            mirror = RunFolder(entry.origin.mirror(run_id, self._home / ".mirrors"))
-            self._mirrors[run_id] = entry.summary.revision, mirror
-        record = self._index.record(mirror)
-        record.status = entry.summary.status  # nobody holds a mirror's lock, so it would look killed
-        return record
+        return self.all_records([run_id])[0]
 
-    def reading(self, run_ids: Sequence[str]) -> contextlib.AbstractContextManager[None]:
-        """Within it, asking for these runs' records in turn is quicker."""
-        if any(run_id not in self._entries for run_id in run_ids):
-            self.refresh(patience=0)
-        origins = (entry.origin for run_id in run_ids if (entry := self._entries.get(run_id)))
-        return self._index.reading(origin for origin in origins if isinstance(origin, RunFolder))
+    def all_records(self, run_ids: Sequence[str]) -> list[RunRecord]:
+        records = []
+        for outcome in self.records(run_ids).values():
+            if isinstance(outcome, Exception):
+                raise outcome
+            records.append(outcome.record)
+        return records
 
-    def backlog(self, entry: Entry) -> dict[str, int]:
-        """Undelivered events by destination. A run that had none, and has not changed, is seldom asked."""
-        if not isinstance(folder := entry.origin, RunFolder):
-            return {}
-        revision, until = self._settled.get(folder, ("", 0.0))
-        if revision == entry.summary.revision and time.monotonic() < until:
-            return {}
-        waiting = {name: count for name, count in backlog(folder).items() if count}
-        if not waiting:
-            self._settled[folder] = entry.summary.revision, time.monotonic() + _SETTLED_SECONDS
-        return waiting
+    def records(self, run_ids: Sequence[str]) -> dict[str, Opened | Exception]:
+        """Those that need a store are fetched side by side, and waited for only so long."""
+        if any(run_id not in self.runs for run_id in run_ids):
+            self.refresh()
+        began, outcomes = time.monotonic(), dict[str, Opened | Exception]()
+        distant = {
+            run_id: ((run_id, listed.revision), functools.partial(self.open, listed), listed)
+            for run_id in run_ids
+            if (listed := self.runs.get(run_id)) and not listed.is_local and not self._kept(listed)
+        }
+        for key, call, _ in distant.values():
+            self._calls.start(key, call)
+        for run_id in run_ids:
+            try:
+                if run_id in distant:
+                    key, call, listed = distant[run_id]
+                    store = listed.run.stores[0] if listed.run.stores else "of its parent"
+                    outcomes[run_id] = self._calls.result(key, call, store, began)
+                else:
+                    outcomes[run_id] = self.open(self._listed(run_id))
+            except Exception as error:  # each fsspec driver has errors of its own
+                outcomes[run_id] = error
+        return outcomes
 
-    def serves(self, path: Path) -> bool:
-        real = path.resolve()
-        return any(source.folder and real.is_relative_to(source.folder.resolve()) for source in self.sources)
+    def open(self, listed: Listed) -> Opened:
+        """For as long as it takes."""
+        opened = self._kept(listed) or Opened(RunRecord(listed.run, self._index.scan), listed.revision)
+        with self._lock:
+            self._open[listed.run.id] = opened
+            self._open.move_to_end(listed.run.id)
+            if len(self._open) > _MAX_OPEN_RUNS:
+                self._open.popitem(last=False)
+        return opened
 
-    def _stored_summary(self, run: StoredRun, deadline: float) -> Summary:
-        """The store has no best values. They are known once the run has been opened."""
-        summary = Summary(
-            id=run.id,
-            name=run.name,
-            status=run.status,
-            started=run.started,
-            tags=run.tags,
-            revision=f"{run.updated} {run.last_step} {run.status}",
-            step=run.last_step,
-            total_steps=run.total_steps,
-            last=run.last_values,
-        )
-        _, mirror = self._mirrors.get(run.id, ("", None))
-        if mirror is None or not mirror.path.exists():
-            return summary
-        return msgspec.structs.replace(summary, best=self._index.summary(mirror, deadline).best)
+    def _kept(self, listed: Listed) -> Opened | None:
+        opened = self._open.get(listed.run.id)
+        return opened if opened and opened.revision == listed.revision else None
 
+    def earlier(self, run_id: str, attempt: int) -> RunRecord:
+        """As the run stood when that attempt ended. Ask for `record` first, which fetches the journals."""
+        return RunRecord(self.find(run_id).run, self._index.scan, attempt=attempt)
 
-def _newest_first(listings: Sequence[tuple[Source, Listing]]) -> list[tuple[Source, RunFolder]]:
-    found = [(source, folder) for source, listing in listings for folder in listing.folders]
-    return sorted(found, key=lambda pair: pair[1].path.name, reverse=True)  # ids begin with the date
+    def read_slowly(self, listed: Listed) -> Iterator[None]:
+        """Yields after each moment's work, after which `open` is quick. Short journals are left to that."""
+        for attempt in listed.run.line.attempts:
+            if isinstance(attempt, LocalAttempt) and attempt.size > 1 << 20:
+                while not self._index.catch_up(Path(attempt.journal), time.monotonic() + _SLICE_SECONDS):
+                    yield
 
+    def roots(self, folder: RunFolder) -> list[Path]:
+        """The folders that a run's files may be served from. A run that was given alone brings its work dir."""
+        given = [source.place.folder for source in self.sources if source.place.folder]
+        return [*given, folder.work_dir] if folder.main.path in given else given
 
-def _where(source: Source, folder: RunFolder) -> str:
-    """The work dir, from the served folder's name down."""
-    above = os.path.dirname(source.url).rstrip("/") + "/"
-    return str(folder.work_dir).removeprefix(above).encode(errors="replace").decode()
+    def serves(self, folder: RunFolder, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(root.resolve()) for root in self.roots(folder))

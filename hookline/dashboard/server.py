@@ -15,7 +15,8 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from hookline.dashboard.api import Api, explain
+from hookline.dashboard.api import Api
+from hookline.dashboard.failures import error_response
 from hookline.dashboard.guard import Guard
 from hookline.dashboard.library import Library
 from loggers.errors import HooklineError, MissingPackageError
@@ -33,7 +34,7 @@ def create_app(locations: Sequence[str | os.PathLike[str]], allowed_hosts: Seque
         # As static files, so that a browser that has the 5 MB script is told to keep it.
         Mount("/plotly", StaticFiles(directory=plotly_js.parent)),
     ]
-    handlers = {HooklineError: explain, OSError: explain, Exception: explain}
+    handlers = dict.fromkeys((HooklineError, OSError, Exception), error_response)
     return Guard(Starlette(routes=routes, exception_handlers=handlers), allowed_hosts)
 
 

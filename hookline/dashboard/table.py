@@ -1,90 +1,113 @@
-"""The run table and the config diff, as the page wants them."""
+"""The run table, as the page wants it."""
 
 from __future__ import annotations
 
-import json
+import math
+import os
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from hookline.dashboard.library import Entry, Library
+from hookline.dashboard.background import Quiet
+from hookline.dashboard.library import Library, Listed
+from hookline.dashboard.summaries import Summarizer
+from hookline.dashboard.summary import Summary
+from hookline.dashboard.sweep import Sweep, Wish
 from loggers._util import notices
-from loggers._util.direction import is_lower_better
-from loggers._util.jsonable import flatten, spell_non_finite
-from loggers.charts.panels import PALETTE, headline_tags, schedule_of
+from loggers.charts.panels import PALETTE
+from loggers.delivery.backlog import backlog
 from loggers.errors import HooklineError
-from loggers.record import RunRecord
 from loggers.record.choose import distinct_labels
+from loggers.sweep.trials import Trial
 
+_PATIENCE_SECONDS = 0.3
+_SETTLED_SECONDS = 30
+_SILENT_SECONDS = 180
+"""A running run that has been heard from more lately than this gets no remark."""
 Json = dict[str, Any]
 
 
-def run_table(library: Library, columns: Sequence[str], patience: float) -> Json:
-    entries, problems = library.refresh(patience)
-    labels = distinct_labels({entry.summary.id: entry.summary.name for entry in entries})
-    columns = columns or _usual_columns(entries)
-    return {
-        "sources": [str(source) for source in library.sources],
-        "problems": problems,
-        "palette": PALETTE,
-        "tags": sorted({tag for entry in entries for tag in entry.summary.last}),
-        "columns": [{"tag": tag, "best": _best_is(tag)} for tag in columns if tag],
-        "runs": [_row(library, entry, labels[entry.summary.id], columns) for entry in entries],
-    }
+class RunTable:
+    def __init__(self, library: Library, quiet: Quiet) -> None:
+        self._library = library
+        self._summarizer = Summarizer(library, quiet)
+        self._settled: dict[str, tuple[str, float]] = {}
+        self._swept: tuple[object, Sweep] | None = None
 
+    def catch_up(self, patience: float = _PATIENCE_SECONDS) -> None:
+        self._library.refresh()
+        self._summarizer.catch_up(patience)
 
-def _usual_columns(entries: Sequence[Entry]) -> list[str]:
-    runs_by_tags = Counter(tuple(entry.summary.last) for entry in entries)
-    votes: Counter[str] = Counter()
-    for tags, count in runs_by_tags.items():
-        votes.update(dict.fromkeys(headline_tags(tags), count))
-    return sorted(tag for tag, _ in votes.most_common(2))
+    def trials(self) -> list[Trial]:
+        return [self._summarizer.of(listed).trial for listed in self._library.runs.values()]
 
+    def unread(self) -> int:
+        """How many runs have no values yet."""
+        return sum(not self._summarizer.of(listed).revision for listed in self._library.runs.values())
 
-def _best_is(tag: str) -> str | None:
-    return None if schedule_of(tag) else "min" if is_lower_better(tag) else "max"
+    def describe(self, wish: Wish) -> Json:
+        self.catch_up()
+        library = self._library
+        rows = [(listed, self._summarizer.of(listed)) for listed in library.runs.values()]
+        key = wish, [(listed.run.id, summary.revision, summary.problems) for listed, summary in rows]
+        if (swept := self._swept) is None or swept[0] != key:
+            swept = self._swept = key, Sweep([summary.trial for _, summary in rows], wish)
+        sweep = swept[1]
+        labels = distinct_labels({listed.run.id: listed.run.line.name for listed, _ in rows})
+        return sweep.described | {
+            "sources": [str(source) for source in library.sources],
+            "looking": any(source.is_awaited for source in library.sources),
+            "problems": library.problems,
+            "palette": PALETTE,
+            "runs": [
+                self._row(listed, summary, labels) | sweep.cells(summary.trial) for listed, summary in rows
+            ],
+        }
 
+    def _row(self, listed: Listed, summary: Summary, labels: Mapping[str, str]) -> Json:
+        run, line, trial, problems = listed.run, listed.run.line, summary.trial, summary.problems
+        try:
+            waiting = self._backlog(listed)
+        except (HooklineError, OSError) as error:
+            waiting, problems = {}, [*problems, f"its backlog is unknown: {notices.describe(error)}"]
+        silence = time.time() - run.heard if line.status == "running" else 0
+        parent, step = summary.parent or (None, 0)
+        return {
+            "id": run.id,
+            "label": labels[run.id],
+            "where": self._where(listed),
+            "status": line.status,
+            "error": line.tip.error if line.status == "failed" else "",
+            "silent": math.floor(silence / 60) * 60 if silence > _SILENT_SECONDS else None,
+            "started": line.started,
+            "tags": line.tags,
+            "note": line.note,
+            "parent": parent and {"id": parent, "label": labels.get(parent, parent), "step": step},
+            "revision": listed.revision,
+            "indexed": summary.revision == listed.revision,
+            "step": trial.step if summary.revision else None,
+            "total": trial.total_steps,
+            "diverged": trial.diverged_at,
+            "backlog": waiting,
+            "problems": problems,
+        }
 
-def _row(library: Library, entry: Entry, label: str, columns: Sequence[str]) -> Json:
-    summary, problems = entry.summary, entry.summary.problems
-    try:
-        waiting = library.backlog(entry)
-    except (HooklineError, OSError) as error:
-        waiting, problems = {}, [*problems, f"its backlog is unknown: {notices.describe(error)}"]
-    return {
-        "id": summary.id,
-        "label": label,
-        "where": entry.where,
-        "status": summary.status,
-        "started": summary.started,
-        "tags": summary.tags,
-        "revision": summary.revision,
-        "indexed": summary.indexed,
-        "step": summary.step,
-        "total": summary.total_steps,
-        "last": {tag: spell_non_finite(summary.last[tag]) for tag in columns if tag in summary.last},
-        "best": {tag: summary.best[tag] for tag in columns if tag in summary.best},
-        "backlog": waiting,
-        "problems": problems,
-    }
+    def _backlog(self, listed: Listed) -> dict[str, int]:
+        """Undelivered events by destination. A run that had none, and has not changed, is seldom asked."""
+        revision, until = self._settled.get(listed.run.id, ("", 0.0))
+        if revision == listed.revision and time.monotonic() < until:
+            return {}
+        waiting = sum((Counter(backlog(folder)) for folder in listed.folders), Counter[str]())
+        if not waiting:
+            self._settled[listed.run.id] = listed.revision, time.monotonic() + _SETTLED_SECONDS
+        return dict(waiting)
 
-
-def config_diff(records: Sequence[RunRecord]) -> list[Json]:
-    """A row for each dotted key, with each run's value as text, or None where the run has none."""
-    configs = [flatten(_opened(record.config)) for record in records]
-    rows = []
-    for key in sorted({key for config in configs for key in config}):
-        values = [_as_text(config[key]) if key in config else None for config in configs]
-        rows.append({"key": key, "values": values, "differs": len(set(values)) > 1})
-    return rows
-
-
-def _opened(value: Any) -> Any:
-    """A list of dicts, such as a pipeline, is compared entry by entry."""
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        value = {str(number): item for number, item in enumerate(value)}
-    return {key: _opened(item) for key, item in value.items()} if isinstance(value, dict) else value
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) and "\n" in value else json.dumps(value, ensure_ascii=False)
+    def _where(self, listed: Listed) -> str:
+        """Each work dir, from the served folder's name down; or else the store."""
+        places = []
+        for work_dir in dict.fromkeys(str(folder.work_dir) for folder in listed.folders):
+            roots = (source.place.url for source in self._library.sources)
+            root = next((root for root in roots if f"{work_dir}/".startswith(f"{root}/")), work_dir)
+            places.append(work_dir.removeprefix(os.path.dirname(root).rstrip("/") + "/"))
+        return ", ".join(places or map(str, listed.run.stores)).encode(errors="replace").decode()

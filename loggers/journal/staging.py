@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import threading
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from loggers._util.digest import digest_path, files_below
@@ -85,13 +86,17 @@ def _digest_version(path: Path, *version: tuple[int, int, int]) -> str:
     return digest_path(path)
 
 
-def locate(folder: RunFolder, checkpoint: Checkpoint) -> Path | None:
-    """The staged copy or, once that is freed, the original if it is in the work dir and has the same bytes."""
+def locate(folder: RunFolder, checkpoint: Checkpoint, roots: Iterable[Path] = ()) -> Path | None:
+    """The staged copy or, once that is freed, the original if it has the same bytes.
+
+    The original must lie in the work dir, or in one of `roots`.
+    """
     try:
         staged = folder.inside(checkpoint.file)
         if staged.is_file() or staged.is_dir():
             return staged
-        original = resolve_inside(folder.work_dir, checkpoint.path)
+        named = os.path.abspath(folder.work_dir / checkpoint.path)
+        original = resolve_inside(next(filter(Path(named).is_relative_to, roots), folder.work_dir), named)
         expected = folder.inside(f"{_DIGESTS}/{slot_of(checkpoint.file)}").read_text(errors="replace")
         return (
             original if (original.is_file() or original.is_dir()) and digest(original) == expected else None

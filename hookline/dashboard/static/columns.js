@@ -1,100 +1,177 @@
-// The run table's columns: what each sorts by and what it shows.
+// The run table's columns: what each sorts by and shows, for a run and for a group.
 
+import * as cells from "./cells.js";
 import { el } from "./dom.js";
 import * as format from "./format.js";
+import { state, update, withValue } from "./state.js";
 
+const NONE = "-";
 const undelivered = (run) => Object.values(run.backlog).reduce((sum, events) => sum + events, 0);
 const tagText = (run) =>
   Object.entries(run.tags)
     .map((pair) => pair.join("="))
     .join(", ");
-const status = (run) => el("span", { class: `status ${run.status}` }, run.status);
-const share = (run) => (run.total ? Math.min((run.step ?? 0) / run.total, 1) : undefined);
-const bar = (run) =>
-  run.total && el("span", { class: "bar" }, el("span", { style: `width: ${100 * share(run)}%` }));
+const own = (object, key) => (Object.hasOwn(object, key) ? object[key] : undefined);
+const finite = (value) => (Number.isFinite(value) ? value : undefined);
 
-export const searchText = (run) =>
-  [run.label, run.id, run.where, run.status, tagText(run)].join("\n").toLowerCase();
+/** An empty list would bring the usual columns back, so it holds a dash. */
+const without = (shown, name) => (shown.length > 1 ? shown.filter((other) => other !== name) : [NONE]);
+export const shownTags = (listing) => listing.columns.map((column) => column.tag);
+export const shownKeys = (listing) => listing.keys.map((column) => column.key);
 
-function steps(run) {
-  if (run.step === null) return run.indexed ? "" : "reading…";
-  return format.count(run.step) + (run.total ? ` / ${format.count(run.total)}` : "");
+function setting(listing, { key, short }) {
+  const value = (row) => own(row.settings, key) ?? undefined;
+  const cell = (row) => el("div", { class: "setting clip", title: value(row) }, value(row) ?? "–");
+  const view = { value, cell };
+  const remove = () => update({ key: without(shownKeys(listing), key) });
+  return { key: `config:${key}`, title: short, name: key, remove, ...view, group: view };
 }
 
-function backlog(run, text) {
-  const each = Object.entries(run.backlog).map(
-    ([name, events]) => `${name}: ${format.plural(events, "event")}`,
-  );
-  const title = `Not yet delivered. \`hookline sync\` finishes a delivery.\n${each.join("\n")}`;
-  return each.length > 0 && el("span", { class: run.status === "running" ? "muted" : "warn", title }, text);
-}
-
-const name = (run) =>
-  el(
-    "div",
-    { class: "name clip", title: [run.label, run.id, run.where, ...run.problems].join("\n") },
-    run.problems.length > 0 && el("span", { class: "warn" }, "⚠ "),
-    run.label,
-  );
-
-function brief(run) {
-  const stopped = run.status !== "running";
-  const partial = run.total && run.status !== "finished";
-  const progress = partial
-    ? `${Math.floor(100 * share(run))}%`
-    : run.step === null
-      ? steps(run)
-      : format.plural(run.step, "step");
-  const details = [status(run), partial && bar(run), el("span", { class: "number" }, progress)];
-  return [name(run), el("div", { class: "details" }, details, stopped && backlog(run, "undelivered"))];
-}
-
-function metric(tag, kind, title) {
-  const value = (run) => (typeof run[kind][tag] === "number" ? run[kind][tag] : undefined);
+function metric(listing, { tag, best }, kind) {
+  const ofRun = (run) => own(run[kind], tag);
+  const ofGroup = (group) => own(group[kind], tag)?.mean;
+  const groups = listing.groups ?? [];
+  const [baseRun, baseGroup] = [
+    listing.runs.find((run) => run.id === state.baseline),
+    groups.find((group) => group.label === state.baseline),
+  ];
+  const base = finite(baseRun ? ofRun(baseRun) : baseGroup && ofGroup(baseGroup));
+  const difference = (row, value) =>
+    base !== undefined &&
+    Number.isFinite(value) &&
+    el(
+      "div",
+      {
+        class: `remark ${!best || value === base ? "muted" : value < base === (best === "min") ? "good" : "bad"}`,
+      },
+      row === (baseRun ?? baseGroup)
+        ? "baseline"
+        : `${value > base ? "+" : ""}${format.number(value - base, 3)}`,
+    );
+  const [runText, groupText] = [listing.runs.map(ofRun), groups.map(ofGroup)].map(format.distinctly);
+  const groupCell = (group) => {
+    const cell = own(group[kind], tag);
+    if (!cell) return "";
+    const { mean, std, min, max, n } = cell;
+    return [
+      el(
+        "span",
+        { title: `${mean}: the mean of ${format.plural(n, "run")}, from ${min} to ${max}` },
+        groupText(mean),
+      ),
+      std !== null && el("span", { class: "muted" }, ` ± ${format.number(std, 2)}`),
+      n < group.runs.length && el("span", { class: "warn" }, ` n=${n}`),
+      difference(group, mean),
+    ];
+  };
+  const other = best === "min" ? "high" : "low";
   return {
     key: `${kind}:${tag}`,
-    tag,
-    title,
+    name: tag,
+    above: tag,
+    title: kind === "last" ? "last" : `best (${best})`,
     class: "number",
-    value,
-    cell: (run) => format.number(run[kind][tag]),
+    descending: best === "max",
+    remove: kind === "last" && (() => update({ column: without(shownTags(listing), tag) })),
+    flip: kind === "best" && {
+      title: `${tag} is better ${other}`,
+      apply: () => update({ better: withValue(state.better, tag, other) }),
+    },
+    value: (run) => finite(ofRun(run)),
+    cell: (run) => [
+      el("span", { title: format.exact(ofRun(run)) }, runText(ofRun(run))),
+      difference(run, ofRun(run)),
+    ],
+    group: { value: ofGroup, cell: groupCell },
   };
 }
 
-const text = (key, title, value) => ({ key, title, value, cell: value, class: "text clip muted" });
+const text = (key, title, value) => ({
+  key,
+  title,
+  value,
+  cell: (run) => el("div", { class: "setting clip muted", title: value(run) }, value(run)),
+});
+const label = (row) => row.label;
+const stepRange = ({ steps }) => [...new Set(steps)].map(format.count).join(" to ");
 
 export function allColumns(listing) {
+  // Columns that hold every key of the grouping say all that a group's label would.
+  const keys = Object.keys(listing.groupedBy);
+  const isSpelledOut = keys.length > 0 && keys.every((key) => shownKeys(listing).includes(key));
+  const some = (test, column) => (listing.runs.some(test) ? [column] : []);
   return [
-    { key: "name", title: "Run", class: "text", value: (run) => run.label, cell: name },
-    { key: "status", title: "Status", value: (run) => run.status, cell: status },
+    {
+      key: "name",
+      title: listing.groups ? "Group" : "Run",
+      class: "text",
+      value: label,
+      cell: cells.name,
+      group: { value: label, cell: (group) => cells.groupName(group, !isSpelledOut) },
+    },
+    ...listing.keys.map((column) => setting(listing, column)),
+    ...listing.columns.flatMap((column) => [
+      metric(listing, column, "last"),
+      ...(column.best ? [metric(listing, column, "best")] : []),
+    ]),
+    {
+      key: "status",
+      title: "Status",
+      class: "state",
+      value: (run) => run.status,
+      cell: (run) => [cells.status(run), ...cells.troubles(run)],
+      group: { value: (group) => group.notes.length, cell: cells.groupNotes },
+    },
     {
       key: "progress",
       title: "Progress",
       value: (run) => run.step ?? undefined,
-      cell: (run) => el("div", { class: "progress number" }, bar(run) || null, steps(run)),
+      cell: (run) => el("div", { class: "progress number" }, cells.bar(run), cells.steps(run)),
+      group: {
+        value: (group) => group.steps[1],
+        cell: (group) => el("span", { class: "number" }, stepRange(group)),
+      },
     },
-    ...listing.columns.flatMap(({ tag, best }) => [
-      metric(tag, "last", "last"),
-      ...(best ? [metric(tag, "best", `best (${best})`)] : []),
-    ]),
-    {
+    ...some(undelivered, {
       key: "backlog",
       title: "Undelivered",
       class: "number",
+      descending: true,
       value: undelivered,
-      cell: (run) => backlog(run, format.count(undelivered(run))),
-    },
+      cell: (run) => cells.backlog(run, format.count(undelivered(run))),
+    }),
     {
       key: "started",
       title: "Started",
       class: "number muted",
+      descending: true,
       value: (run) => run.started,
       cell: (run) => format.date(run.started),
     },
-    ...(listing.runs.some((run) => tagText(run)) ? [text("tags", "Tags", tagText)] : []),
+    ...some(tagText, text("tags", "Tags", tagText)),
     text("where", "Where", (run) => run.where),
   ];
 }
 
 /** Beside the charts there is room for one. */
-export const briefColumns = [{ key: "name", title: "Run", cell: brief }];
+export const briefColumns = (listing) => [
+  {
+    key: "name",
+    title: listing.groups ? "Group" : "Run",
+    cell: cells.brief,
+    group: { cell: (group) => [...cells.groupName(group), cells.groupNotes(group)] },
+  },
+];
+
+/** Blanks go last, and numbers before text. */
+export function sorted(rows, columns, valueOf) {
+  const value = valueOf(columns.find((column) => column.key === state.sort.replace(/^-/, "")) ?? {});
+  if (!value) return rows;
+  const sign = state.sort.startsWith("-") ? -1 : 1;
+  return rows.toSorted((one, other) => {
+    const [a, b] = [value(one), value(other)];
+    if (a === undefined || b === undefined) return (a === undefined) - (b === undefined);
+    if (typeof a !== typeof b) return typeof a === "number" ? -1 : 1;
+    return sign * (typeof a === "string" ? format.natural(a, b) : a - b);
+  });
+}

@@ -1,62 +1,67 @@
-// What every panel shares: the cursor's position, the zoom and the run that is pointed at.
+// The cursor that every panel shares. A chart holds only some of a long run's points, so the values at the
+// cursor are asked of the server, and are shown together with the position that they belong to.
 
+import { coalesced, get } from "./api.js";
 import { state, update } from "./state.js";
 
-export const cursor = { x: null };
+/** `x` is where the line is drawn. `read` is the newest answer: its `x`, and readings by panel. */
+export const cursor = { x: null, read: null };
 const listeners = [];
 export const onCursor = (listener) => listeners.push(listener);
+const tell = () => listeners.forEach((listener) => listener());
 
-export function moveCursor(x) {
-  cursor.x = x;
-  for (const listener of listeners) listener();
+let source = null;
+let pointer = null;
+let moves = { count: 0 };
+let pinning = null;
+
+/** `panels` gives the keys of those in sight. */
+export function readFrom(parameters, panels) {
+  source = parameters && { parameters, panels };
+  return readAgain();
 }
 
-/** Fades every other run. plotly gives each trace a class that is made of its uid. */
-export function highlight(slot) {
-  for (const trace of document.querySelectorAll(".plot .trace")) {
-    const own = trace.getAttribute("class").includes(`tracerun${slot}x`);
-    trace.classList.toggle("dimmed", slot !== undefined && !own);
+async function ask(where) {
+  const { parameters, panels } = source;
+  return get("values", { ...parameters, panel: panels(), to: state.zoom?.[1], ...where });
+}
+
+export const readAgain = coalesced(async () => {
+  if (!source) return;
+  const [hovered, moved, clicked] = [pointer, moves, pinning];
+  [moves, pinning] = [{ count: 0 }, null];
+  const stepping = moved.count !== 0 && { at: cursor.x ?? moved.start, lead: moved.lead, move: moved.count };
+  try {
+    cursor.read = await ask(stepping || clicked || hovered || { at: state.at });
+  } catch {
+    cursor.read = null; // the panel or the banner says why
   }
+  if (cursor.read && pointer === hovered) cursor.x = cursor.read.x;
+  tell();
+  if (cursor.read && (stepping || clicked)) update({ at: cursor.read.x }, { typing: true });
+});
+
+/** The server moves `at` to the nearest point of the panel `lead`, if one is within `reach`. */
+export function hover(place) {
+  pointer = place;
+  cursor.x = place?.at ?? state.at;
+  tell();
+  readAgain();
 }
 
-/** Keeps the zoom within the runs, and rounds it so that the URL stays short. */
-export function zoomTo(low, high, end) {
-  const width = high - low;
-  if (!(width > end * 1e-9)) return;
-  if (width >= end) return update({ zoom: null });
-  const start = Math.min(Math.max(low, 0), end - width);
-  const decimals = Math.min(Math.max(3 - Math.floor(Math.log10(width)), 0), 20);
-  update({ zoom: [start, start + width].map((x) => Number(x.toFixed(decimals))) });
+export function pin(place) {
+  pinning = place;
+  readAgain();
 }
 
-/** The index of the point of rising `xs` that is nearest to `x`. */
-export function nearest(xs, x) {
-  let [low, high] = [0, xs.length - 1];
-  while (high - low > 1) {
-    const middle = (low + high) >> 1;
-    if (xs[middle] <= x) low = middle;
-    else high = middle;
-  }
-  return x - xs[low] <= xs[high] - x ? low : high;
+/** By `count` of the points of the panel `lead`. Without a cursor, from `start`. */
+export function step(lead, count, start) {
+  pointer = null;
+  moves = { lead, start, count: moves.count + count };
+  readAgain();
 }
 
-/** Everything that the pointer can do to a panel, by keyboard. `xs` are the positions of its points. */
-export function steer(event, xs, end) {
-  const [low, high] = state.zoom ?? [0, end];
-  const at = cursor.x ?? (low + high) / 2;
-  const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  const scale = { "+": 0.5, "=": 0.5, "-": 2 }[event.key];
-  if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (direction && event.shiftKey) {
-    const shift = (direction * (high - low)) / 4;
-    zoomTo(low + shift, high + shift, end);
-  } else if (direction) {
-    const inView = xs.filter((x) => x >= low && x <= high);
-    const stride = cursor.x === null ? 0 : Math.ceil(inView.length / 100);
-    const index = Math.min(Math.max(nearest(inView, at) + direction * stride, 0), inView.length - 1);
-    moveCursor(inView[index] ?? null);
-  } else if (scale) zoomTo(at - (at - low) * scale, at + (high - at) * scale, end);
-  else if (event.key === "0" || event.key === "Escape") update({ zoom: null });
-  else return;
-  event.preventDefault();
+export function unpin() {
+  pointer = null;
+  update({ at: null });
 }

@@ -40,12 +40,38 @@ export function showIfChanged(parent, data, build) {
   if (focused) parent.querySelector(`[data-focus="${CSS.escape(focused)}"]`)?.focus();
 }
 
+/** Leaves a field alone while it is being typed in. */
+export function setValue(input, value) {
+  if (input !== document.activeElement) input.value = value;
+}
+
+/** `options` are [value, title]. */
+export function showOptions(select, options, chosen) {
+  showIfChanged(select, options, () => options.map(([value, title]) => el("option", { value }, title)));
+  select.value = chosen;
+}
+
+/** A name that may go on in the next line after any of its separators. */
+export const wrapped = (name) => name.split(/(?<=[_/])/).flatMap((part) => [part, el("wbr")]);
+
+/** A name that loses its middle where there is no room: names tend to differ at the end. */
+export function squeezed(name, style = "") {
+  const letters = [...name];
+  const tail = letters.splice(-Math.min(7, letters.length >> 1) || letters.length);
+  return el(
+    "span",
+    { class: `squeezed ${style}` },
+    el("span", {}, letters.join("")),
+    el("span", {}, tail.join("")),
+  );
+}
+
 export const runName = (run) =>
   el(
     "span",
-    { class: "run-name", title: run.label },
+    { class: "run-name" },
     el("span", { class: "swatch", style: `--run: ${run.colour}` }),
-    el("span", { class: "clip" }, run.label),
+    el("span", { class: "wrap" }, wrapped(run.label)),
   );
 
 export const explanation = (title, text, example) => [

@@ -1,115 +1,75 @@
-// Turns curves into a plotly figure. plotly reads markup in labels, so it is given none of the user's text.
+// Lays out a panel's plotly figure.
+
+import { CONFIG, LOOK, plain } from "./plotly.js";
+import { even, shownRange } from "./zoom.js";
 
 export const MARGIN = { l: 58, r: 22, t: 4 };
-export const DASHES = ["", "6 3", "2 3", "8 3 2 3", "12 4"];
-export const MARK_DASHES = { warmup: "1 3", resumes: "6 4" };
-const CONFIG = { displayModeBar: false, showTips: false, doubleClick: false, showAxisDragHandles: false };
-const FEW_POINTS = 40;
 
-const dash = (pattern) => (pattern ? pattern.replaceAll(" ", "px,") + "px" : "solid");
-
-function lines({ run, curve, pattern }, crowd) {
-  const style = (width) => ({ color: run.colour, width, dash: dash(pattern), simplify: crowd > 8 });
-  const width = crowd > 8 ? 1.25 : 1.75;
-  const main = curve.smooth ?? curve.line;
-  return {
-    behind: [
-      curve.smooth && { ...curve.line, run, mode: "lines", line: style(1), opacity: crowd > 8 ? 0.07 : 0.16 },
-      curve.planned && { ...curve.planned, run, mode: "lines", line: style(width), opacity: 0.35 },
-    ],
-    front: {
-      ...main,
-      run,
-      mode: curve.count <= FEW_POINTS ? "lines+markers" : "lines",
-      line: style(width),
-      marker: { size: 4.5 },
-    },
-  };
+/** Across a few powers of ten, a label for every digit would be a heap. */
+export function logTicks(low, high) {
+  const decades = Math.log10(high / low);
+  return decades > 0.7 && decades < 5 ? { dtick: decades < 2 ? "D2" : 1 } : {};
 }
 
-// Marks are placed on a second, hidden axis from 0 to 1, so that they do not stretch the first.
-const rules = (run, xs, pattern) => ({
-  run,
-  yaxis: "y2",
-  x: xs.flatMap((x) => [x, x, null]),
-  y: xs.flatMap(() => [0, 1, null]),
-  mode: "lines",
-  line: { color: run.colour, width: 1, dash: dash(pattern) },
-});
-
-const symbols = (run, xs, y, symbol) => ({
-  run,
-  yaxis: "y2",
-  x: xs,
-  y: xs.map(() => y),
-  mode: "markers",
-  marker: { color: run.colour, size: 7, symbol },
-});
-
-function marks(strokes, { runs, overview, first, last, stacked }) {
-  return [
-    ...runs.flatMap((run, number) => {
-      const { warmup = [], resumes = [], checkpoints = [] } = overview.marks[run.id] ?? {};
-      return [
-        first && rules(run, warmup, MARK_DASHES.warmup),
-        stacked && rules(run, resumes, MARK_DASHES.resumes),
-        last && symbols(run, checkpoints, 0.03 + 0.05 * (number % 4), "triangle-up"),
-      ];
-    }),
-    ...strokes.map(({ run, curve }) => symbols(run, curve.not_finite, 0.94, "x")),
-  ];
-}
-
-/** Where plotly's own choice would mislead or be hard to read. */
-function valueAxis(traces, log) {
+function extent(traces, log) {
   let [low, high] = [Infinity, -Infinity];
   for (const trace of traces) {
-    for (const y of trace.y) {
+    for (const y of trace.yaxis ? [] : trace.y) {
       if (y !== null && (!log || y > 0)) [low, high] = [Math.min(low, y), Math.max(high, y)];
     }
+  }
+  return [low, high];
+}
+
+/** Where plotly's own choice would mislead or be hard to read. Either of `limits` may be null. */
+function valueAxis(traces, limits, log) {
+  const ends = (limits ?? [null, null]).map((end) => (log && end <= 0 ? null : end));
+  const [low, high] = extent(traces, log).map((end, side) => ends[side] ?? end);
+  const ticks = log && logTicks(low, high);
+  if (ends.some((end) => end !== null)) {
+    const autorange = ends[0] === null ? "min" : ends[1] === null && "max";
+    return { ...ticks, autorange, range: ends.map((end) => (end === null ? null : even(end, log))) };
   }
   // A constant, such as an LR of 2e-7, would get an axis from -1 to 1.
   if (high >= low && high - low <= Math.abs(high) * 1e-9 && high !== 0) {
     const range = [high - Math.abs(high) / 8, high + Math.abs(high) / 8];
-    return { autorange: false, range: log ? range.map(Math.log10) : range };
+    return { autorange: false, range: range.map((end) => even(end, log)) };
   }
-  // Across a few powers of ten, a label for every digit would be a heap.
-  const decades = log ? Math.log10(high / low) : 0;
-  return { autorange: true, ...(decades > 0.7 && decades < 5 && { dtick: decades < 2 ? "D2" : 1 }) };
+  return { ...ticks, autorange: true };
 }
 
-/** The ends are padded so that a point on either is drawn whole. */
-const paddedRange = (zoom, end) => zoom ?? [-end * 0.005, end * 1.005];
-
-export function figure(strokes, view) {
-  const drawn = strokes.map((stroke) => lines(stroke, view.runs.length));
-  const curves = [...drawn.flatMap((one) => one.behind), ...drawn.map((one) => one.front)].filter(Boolean);
-  const data = [...curves, ...marks(strokes, view)]
-    .filter((trace) => trace && trace.x.length > 0)
-    .map(({ run, ...trace }, number) => ({ ...trace, type: "scatter", uid: `run${run.slot}x${number}` }));
+/** What every chart on the shared axis has in common. */
+export function frame(view) {
   const labelled = view.last || !view.stacked;
-  const layout = {
+  const range = shownRange(view.zoom, view.whole, view.logx);
+  const isShort = range[1] < 1e4 || (range[1] < 1e7 && (view.stacked || view.zoom));
+  return {
+    ...LOOK,
     width: view.width,
     height: view.height,
     margin: { ...MARGIN, b: view.last ? 38 : labelled ? 22 : 5, autoexpand: false },
-    paper_bgcolor: "transparent",
-    plot_bgcolor: "transparent",
-    font: { size: 11 },
-    showlegend: false,
-    hovermode: false,
     xaxis: {
-      range: [...paddedRange(view.zoom, view.overview.end)],
+      type: view.logx ? "log" : "linear",
+      range: range.map((x) => even(x, view.logx)),
+      ...(view.logx && logTicks(...range)),
       zeroline: false,
       showticklabels: labelled,
       nticks: Math.round(view.width / (view.stacked ? 80 : 55)),
-      tickformat: view.stacked || view.zoom || view.overview.end < 1e4 ? ",~f" : "~s",
-      title: { text: view.last ? view.overview.axisTitle : "", standoff: 5, font: { size: 11 } },
+      minorloglabels: "complete",
+      ...(isShort ? { tickformat: ",~f" } : { exponentformat: "B" }),
+      title: { text: view.last ? plain(view.axisTitle) : "", standoff: 5, font: { size: 11 } },
     },
+  };
+}
+
+export function figure(data, { limits, differences }, view) {
+  const layout = {
+    ...frame(view),
     yaxis: {
-      ...valueAxis(curves, view.log),
+      ...valueAxis(data, limits, view.log),
       type: view.log ? "log" : "linear",
       fixedrange: true,
-      zeroline: false,
+      zeroline: differences,
       nticks: (view.height > 150 ? 7 : 5) - (view.log ? 1 : 0),
       exponentformat: "e",
       minorloglabels: "complete",

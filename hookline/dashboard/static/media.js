@@ -1,10 +1,12 @@
 // The Media tab: images, text and histograms at one step, a run beside a run.
 
-import { address, get } from "./api.js";
-import { arrange, byId, el, emptyState, runName, showIfChanged, svg } from "./dom.js";
+import { address, get, remembering } from "./api.js";
+import { arrange, byId, el, emptyState, runName, showIfChanged } from "./dom.js";
 import * as format from "./format.js";
+import { histogram, rangeOf } from "./histogram.js";
 import { state, update } from "./state.js";
 
+const getMedia = remembering("media");
 const slider = byId("media-step");
 const nothing = emptyState(
   "No images, text or histograms",
@@ -19,11 +21,13 @@ slider.addEventListener("input", () =>
   update({ step: slider.value === slider.max ? null : steps[slider.value] }, { typing: true }),
 );
 
-function image(item, tag) {
-  const src = address("item", item);
+const failure = (message) => el("p", { class: "bad" }, message);
+
+function image(run, name, tag) {
+  const src = address("item", { run: run.id, ...name });
   const onload = ({ target }) => target.classList.toggle("tiny", target.naturalHeight < 120);
   const onerror = ({ target }) =>
-    target.parentNode.replaceWith(el("p", { class: "bad" }, "The image's file is missing or damaged."));
+    target.parentNode.replaceWith(failure("The image's file is missing or damaged."));
   return el(
     "a",
     { href: src, target: "_blank" },
@@ -31,45 +35,48 @@ function image(item, tag) {
   );
 }
 
-function text(item) {
-  const node = el("pre", { tabindex: 0 });
-  get("item", item).then(
-    (content) => node.append(content),
-    (error) => node.append(el("span", { class: "bad" }, error.message)),
+/** Stands in for the node that `promise` gives. */
+function awaited(promise) {
+  const node = el("div");
+  promise.then(
+    (content) => node.replaceWith(content),
+    (error) => node.replaceWith(failure(error.message)),
   );
   return node;
 }
 
-function histogram(item, tag, colour) {
-  const node = el("div", { class: "histogram" });
-  const draw = ({ edges, counts }) => {
-    const highest = counts.reduce((a, b) => Math.max(a, b), 1);
-    const bars = counts.map((count, bin) => {
-      const range = `${format.number(edges[bin])} to ${format.number(edges[bin + 1])}`;
-      const height = count && Math.max(count / highest, 0.01); // an outlier stays visible
-      const box = { x: bin, y: 1 - height, width: 0.9, height };
-      return svg("rect", box, svg("title", {}, `${range}: ${format.count(count)}`));
-    });
-    const frame = { viewBox: `0 0 ${counts.length} 1`, preserveAspectRatio: "none", fill: colour };
-    const ends = [edges[0], edges.at(-1)].map((edge) => el("span", {}, format.number(edge)));
-    node.append(
-      svg("svg", { ...frame, role: "img", "aria-label": `Histogram of ${tag}` }, bars),
-      el("div", { class: "muted number" }, ends),
+function cards(entries, tag) {
+  const fetched = entries.map(({ run, kind, names }) =>
+    kind === "image" ? [] : names.map((name) => get("item", { run: run.id, ...name })),
+  );
+  const range = Promise.allSettled(fetched.filter((_, at) => entries[at].kind === "histogram").flat()).then(
+    (results) => rangeOf(results.map((result) => result.value).filter(Boolean)),
+  );
+  return entries.map(({ run, kind, step, names }, at) => {
+    const draw = async (content) =>
+      kind === "text"
+        ? el("pre", { tabindex: 0 }, content)
+        : histogram(content, await range, tag, run.colour);
+    const items =
+      kind === "image"
+        ? names.map((name) => image(run, name, tag))
+        : fetched[at].map((content) => awaited(content.then(draw)));
+    const several = items.length > 1 ? `${items.length} at ` : "";
+    const when = items.length ? `${several}step ${format.count(step)}` : "none yet";
+    return el(
+      "figure",
+      { class: "card" },
+      el("figcaption", {}, runName(run), el("span", { class: "muted number" }, when)),
+      el("div", { class: `items ${kind}s` }, items),
     );
-  };
-  get("item", item).then(draw, (error) => node.append(el("span", { class: "bad" }, error.message)));
-  return node;
-}
-
-function card({ run, tag, kind, step, seq }) {
-  const logged = seq !== undefined;
-  const when = el("span", { class: "muted number" }, logged ? `step ${format.count(step)}` : "none yet");
-  const content = logged && { image, text, histogram }[kind]({ run: run.id, seq }, tag, run.colour);
-  return el("figure", { class: "card" }, el("figcaption", {}, runName(run), when), content);
+  });
 }
 
 export async function showMedia(runs) {
-  const byRun = await get("media", { run: runs.map((run) => run.id) });
+  const byRun = await getMedia(
+    { run: runs.map((run) => run.id) },
+    runs.map((run) => run.revision),
+  );
   const series = runs.flatMap(({ id, label, colour }) =>
     byRun[id].map((one) => ({ ...one, run: { id, label, colour } })),
   );
@@ -83,18 +90,18 @@ export async function showMedia(runs) {
   byId("media-bar").hidden = steps.length === 0;
   byId("media-step-value").textContent = format.count(steps[index] ?? 0);
 
-  const tags = [...new Set(series.map((one) => one.tag))].sort();
+  const tags = [...new Set(series.map((one) => one.tag))].sort(format.natural);
   galleries = new Map(tags.map((tag) => [tag, galleries.get(tag) ?? el("div")]));
   for (const [tag, gallery] of galleries) {
     const items = series
       .filter((one) => one.tag === tag)
       .map((one) => {
         const at = one.steps.findLastIndex((step) => step <= steps[index]);
-        return { run: one.run, tag, kind: one.kind, step: one.steps[at], seq: one.seqs[at] };
+        return { run: one.run, kind: one.kind, step: one.steps[at], names: one.items[at] ?? [] };
       });
     showIfChanged(gallery, items, () => [
       el("h2", {}, tag),
-      el("div", { class: "gallery" }, items.map(card)),
+      el("div", { class: "gallery" }, cards(items, tag)),
     ]);
   }
   arrange(byId("media-list"), tags.length ? [...galleries.values()] : [nothing]);

@@ -1,172 +1,150 @@
-// One chart with its readout. It fetches and draws only while it is in sight.
+// One chart with its readout. It is built, fetched and drawn only once it is in sight.
 
-import { coalesced, get } from "./api.js";
-import { cursor, moveCursor, nearest, steer, zoomTo } from "./cursor.js";
-import { el } from "./dom.js";
-import { DASHES, MARGIN, figure } from "./figure.js";
+import { coalesced, remembering } from "./api.js";
+import { cursor } from "./cursor.js";
+import { el, showOptions, squeezed } from "./dom.js";
+import { figure } from "./figure.js";
 import * as format from "./format.js";
-import { plotly } from "./plotly.js";
+import { Frame } from "./frame.js";
+import { rangeMenu, rangeOf } from "./range.js";
 import { Readout } from "./readout.js";
-import { state, update } from "./state.js";
+import { state, toggled, update } from "./state.js";
+import { paramGroups, strokesOf } from "./strokes.js";
+import { tracesOf } from "./traces.js";
+
+const MOST_ROWS = 14;
 
 export class Panel {
-  #plot = el("div", { class: "plot" });
-  #cursor = el("div", { class: "cursor", hidden: true });
-  #note = el("span", { class: "note clip" });
-  #readout = new Readout();
-  #frame;
-  #log;
-  #wanted;
+  #getChart = remembering("curves");
+  #parts;
   #drawn = null;
-  #fetched = {};
-  #xs = [];
 
   constructor({ key, title, stacked, schedule }) {
-    Object.assign(this, { key, stacked, schedule });
-    const toggleLog = () =>
-      update({ log: this.#isLog ? state.log.filter((other) => other !== key) : [...state.log, key] });
-    this.#log = el(
-      "button",
-      { class: "log", "aria-label": `Log scale for ${title}`, onclick: toggleLog },
-      "log",
-    );
-    this.#frame = el(
-      "div",
-      {
-        class: "frame",
-        tabindex: 0,
-        role: "application",
-        "aria-label": `Chart of ${title}`,
-        "aria-describedby": "keys",
-        onpointermove: (event) => this.#point(event),
-        onpointerleave: () => moveCursor(null),
-        onblur: () => moveCursor(null),
-        onkeydown: (event) => this.#drawn && steer(event, this.#xs, this.#drawn.overview.end),
-      },
-      this.#plot,
-      this.#cursor,
-    );
-    const header = el("header", {}, el("h3", { class: "clip", title }, title), this.#note, this.#log);
+    Object.assign(this, { key, title, stacked, schedule });
     this.node = el(
       "div",
       { class: stacked ? "panel" : "panel card", "data-panel": key },
-      header,
-      this.#frame,
-      this.#readout.node,
+      el("header", {}, el("h3", { title }, squeezed(title))),
     );
   }
 
-  get #isLog() {
-    return state.log.includes(this.key);
+  #build() {
+    const { key, title } = this;
+    const parts = {
+      note: el("span", { class: "note clip" }),
+      part: el("select", {
+        hidden: true,
+        "aria-label": `Param group of ${title}`,
+        onchange: ({ target }) => update({ part: target.value }),
+      }),
+      range: rangeMenu(key, title),
+      log: el(
+        "button",
+        {
+          class: "toggle",
+          "aria-label": `Log scale for ${title}`,
+          onclick: () => update({ log: toggled(state.log, key) }),
+        },
+        "log",
+      ),
+      frame: new Frame(key, title),
+      readout: new Readout(),
+    };
+    this.node.firstChild.append(parts.note, parts.part, parts.range.node, parts.log);
+    this.node.append(parts.frame.node, parts.readout.node);
+    return parts;
   }
 
-  show(wanted) {
-    this.#wanted = wanted;
-    this.#log.setAttribute("aria-pressed", this.#isLog);
-    return this.refresh();
-  }
-
+  /** `wanted` is set by the tab, for every panel. */
   refresh = coalesced(async () => {
-    const { top, bottom, width, height } = this.#frame.getBoundingClientRect();
-    if (!width || top > innerHeight || bottom < 0) return;
-    const view = { ...this.#wanted, stacked: this.stacked, log: this.#isLog, width, height };
-    if (JSON.stringify(view) === JSON.stringify(this.#drawn)) return this.showCursor();
+    const { frame, log, range } = (this.#parts ??= this.#build());
+    const own = { log: state.log.includes(this.key), y: rangeOf(this.key), part: state.part };
+    log.setAttribute("aria-pressed", own.log);
+    range.show();
     try {
-      await this.#draw(view, await this.#fetch(view));
+      const { width } = frame.node.getBoundingClientRect();
+      if (width) await this.#draw({ ...this.wanted, ...own, stacked: this.stacked, width });
     } catch (error) {
+      this.#drawn = null;
       this.#say(error.message, true);
     }
   });
 
-  async #fetch({ runs, axis, zoom, smoothing, width }) {
-    const parameters = {
-      run: runs.map((run) => run.id),
+  #fetch({ parameters, entries, zoom, logx, smoothing, width, log, y }) {
+    return this.#getChart({
+      ...parameters,
       panel: this.key,
-      axis,
       from: zoom?.[0],
       to: zoom?.[1],
+      logx: logx || null,
+      log: log ? this.key : null,
+      y: y && `${this.key}:${y}`,
       smoothing: this.schedule ? 0 : smoothing,
-      buckets: Math.round(width / (runs.length > 8 ? 3 : 1.5)),
-    };
-    const key = JSON.stringify([parameters, runs.map((run) => run.revision)]);
-    if (this.#fetched.key !== key) this.#fetched = { key, curves: await get("curves", parameters) };
-    return this.#fetched.curves;
-  }
-
-  async #draw(view, { runs, dashes }) {
-    const strokes = view.runs.flatMap((run) =>
-      (runs[run.id] ?? []).map((curve) => ({
-        run,
-        curve,
-        pattern: DASHES[dashes[curve.group] % DASHES.length],
-      })),
-    );
-    const library = await plotly();
-    await new Promise((resume) => setTimeout(resume)); // lets the browser paint between two panels
-    if (!this.node.isConnected) return;
-    const isNew = !this.#plot.data;
-    await library.react(this.#plot, figure(strokes, view));
-    if (isNew) this.#listenToPlot();
-    this.#drawn = view;
-    const xs = strokes.flatMap(({ curve }) => [...curve.line.x, ...(curve.planned?.x ?? [])]);
-    this.#xs = Float64Array.from(new Set(xs)).sort();
-    this.#readout.setStrokes(strokes);
-    this.#say(notes(strokes, view.log), false);
-    this.showCursor();
-    this.node.dataset.drawn = strokes.length;
-  }
-
-  #listenToPlot() {
-    this.#plot.on("plotly_doubleclick", () => update({ zoom: null }));
-    this.#plot.on("plotly_relayout", (change) => {
-      if (!("xaxis.range[0]" in change)) return;
-      const { end } = this.#drawn.overview;
-      this.#drawn = { ...this.#drawn, zoom: "dragged" };
-      zoomTo(change["xaxis.range[0]"], change["xaxis.range[1]"], end);
+      buckets: Math.round(width / (entries.length > 8 ? 3 : 1.5)),
     });
   }
 
+  async #draw(wanted) {
+    const { frame, readout, part } = this.#parts;
+    const chart = await this.#fetch(wanted);
+    const { strokes, swapped } = strokesOf(chart, wanted);
+    const groups = paramGroups(chart);
+    this.node.style.setProperty("--rows", groups.length > 1 ? Math.min(strokes.length, MOST_ROWS) : 0);
+    const view = { ...wanted, height: frame.node.getBoundingClientRect().height };
+    if (!frame.isDragged && JSON.stringify(view) === JSON.stringify(this.#drawn?.view)) return;
+    frame.isDragged = false;
+    await frame.draw(figure(tracesOf(strokes, view), chart, view), view, landmarks(strokes));
+    this.#drawn = { view, signed: chart.differences };
+    part.hidden = groups.length < 2;
+    const options = [["", `all ${groups.length} groups`], ...groups.map((group) => [group, group])];
+    showOptions(part, options, groups.includes(state.part) ? state.part : "");
+    readout.setStrokes(strokes);
+    this.#say(notes(strokes, chart, view, swapped), false);
+    this.showReadings();
+    this.node.dataset.drawn = strokes.length;
+  }
+
   #say(text, failed) {
-    Object.assign(this.#note, { textContent: text, title: text });
-    this.#note.classList.toggle("bad", failed);
-  }
-
-  get #scale() {
-    const { layout } = this.#plot;
-    const [low, high] = layout.xaxis.range;
-    return { low, high, pixel: (high - low) / (layout.width - MARGIN.l - MARGIN.r) };
-  }
-
-  /** The cursor snaps to this panel's nearest point, if one is close. */
-  #point(event) {
-    if (!this.#drawn) return;
-    const { low, high, pixel } = this.#scale;
-    const x = low + (event.clientX - this.#frame.getBoundingClientRect().left - MARGIN.l) * pixel;
-    const point = this.#xs[nearest(this.#xs, x)];
-    moveCursor(x < low || x > high ? null : Math.abs(point - x) < 25 * pixel ? point : x);
+    Object.assign(this.#parts.note, { textContent: text, title: text });
+    this.#parts.note.classList.toggle("bad", failed);
   }
 
   showCursor() {
+    this.#parts?.frame.showCursor();
+  }
+
+  showReadings() {
     if (!this.#drawn) return;
-    const scale = this.#scale;
-    this.#cursor.hidden = cursor.x === null || cursor.x < scale.low || cursor.x > scale.high;
-    this.#cursor.style.left = `${MARGIN.l + (cursor.x - scale.low) / scale.pixel}px`;
-    this.#cursor.style.bottom = `${this.#plot.layout.margin.b}px`;
-    this.#readout.show(cursor.x, scale, this.#drawn.axis);
+    const { view, signed } = this.#drawn;
+    const read = cursor.read?.version === view.parameters.version ? cursor.read : null;
+    const pinned = state.at !== null && read?.x === state.at;
+    this.#parts.readout.show(read?.panels[this.key], { axisTitle: view.axisTitle, pinned, signed });
   }
 
   dispose() {
     this.#drawn = null;
-    if (this.#plot.data) window.Plotly.purge(this.#plot);
+    this.#parts?.frame.dispose();
   }
 }
 
-function notes(strokes, log) {
+/** A stretch of NaN is one landmark: its start. */
+const landmarks = (strokes) =>
+  strokes.flatMap(({ curve }) => [
+    ...(curve.spikes?.x ?? []),
+    ...curve.line.x.filter((_, at) => curve.line.y[at] === null && curve.line.y[at - 1] !== null),
+  ]);
+
+function notes(strokes, chart, view, swapped) {
   const curves = strokes.map((stroke) => stroke.curve);
   const reduced = curves.filter((curve) => curve.count > curve.line.x.length).map((curve) => curve.count);
+  const isCut = curves.some((curve) => curve.above.length + curve.below.length > 0);
   return [
-    curves.some((curve) => curve.not_finite.length > 0) && "✕ NaN or Inf",
-    log &&
+    ...chart.problems.slice(0, 1),
+    chart.differences && `difference from ${view.baseline}`,
+    swapped && view.entries.length > 1 && "a colour is a param group, a dash a run",
+    curves.some((curve) => curve.not_finite.length > 0) && "✕ NaN or inf",
+    isCut && "values beyond the range",
+    view.log &&
       curves.some((curve) => curve.line.y.some((y) => y !== null && y <= 0)) &&
       "values ≤ 0 are off the scale",
     reduced.length > 0 && `reduced from ${format.count(Math.max(...reduced))} points`,

@@ -9,3 +9,20 @@ export const plotly = () =>
     script.onerror = () => reject(new Error("The chart library did not load. Reload the page."));
     document.head.append(script);
   }));
+
+export const CONFIG = {
+  displayModeBar: false,
+  showTips: false,
+  doubleClick: false,
+  showAxisDragHandles: false,
+};
+export const LOOK = {
+  paper_bgcolor: "transparent",
+  plot_bgcolor: "transparent",
+  font: { size: 11 },
+  showlegend: false,
+  hovermode: false,
+};
+
+/** plotly reads markup in labels, and the user's text must stay text. */
+export const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");

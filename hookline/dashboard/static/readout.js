@@ -1,8 +1,9 @@
 // A panel's legend. It shows each curve's value at the cursor, or its last value.
 
-import { highlight, nearest } from "./cursor.js";
-import { el, svg } from "./dom.js";
+import { el, squeezed, svg } from "./dom.js";
 import * as format from "./format.js";
+import { highlight } from "./highlight.js";
+import { state, update } from "./state.js";
 
 export const lineSample = (colour, pattern, opacity = 1) =>
   svg(
@@ -17,57 +18,72 @@ export const lineSample = (colour, pattern, opacity = 1) =>
     }),
   );
 
-/** Always a point that was logged or planned. `exact` is false if the nearest one is not under the cursor. */
-function pointAt({ line, planned }, x, { low, high, pixel }) {
-  if (x === null) {
-    const index = line.x.findLastIndex((at) => at <= high);
-    return index < 0 ? null : { x: line.x[index], y: line.y[index], exact: line.x[index] >= low };
-  }
-  const ahead = planned?.x.length > 0 && !(x <= line.x.at(-1) + pixel);
-  const source = ahead ? planned : line;
-  if (source.x.length === 0 || x > source.x.at(-1) + 3 * pixel) return null;
-  const index = nearest(source.x, x);
-  return {
-    x: source.x[index],
-    y: source.y[index],
-    exact: !ahead && Math.abs(source.x[index] - x) <= 3 * pixel,
-    ahead,
-  };
+function spread({ low, high, y }) {
+  if (low === null || high - low <= Math.abs(y) * 1e-12) return "";
+  return state.band === "std"
+    ? `±${format.number(high - y, 2)}`
+    : `${format.number(low, 3)}–${format.number(high, 3)}`;
 }
+
+function explain(point, axisTitle) {
+  const place = `${point.planned ? "planned for" : "at"} ${axisTitle} ${format.coordinate(point.x)}`;
+  const step = point.step !== null && point.step !== point.x ? ` (step ${format.count(point.step)})` : "";
+  const band = point.low === null ? "" : `, band ${point.low} to ${point.high}`;
+  const runs = point.step === null && !point.planned ? `, mean of ${format.plural(point.n, "run")}` : "";
+  return `${format.exact(point.y)} ${place}${step}${runs}${band}`;
+}
+
+function item({ entry, curve, number, colour, pattern, title, name, part, value, aside }) {
+  const singleOut = () => update({ part: state.part === curve.group ? "" : curve.group });
+  return el(
+    "li",
+    {
+      title,
+      class: [curve.run && "apart", curve.group && "clickable"].filter(Boolean).join(" "),
+      onpointerenter: () => highlight(entry.slot, curve.group || curve.run ? number : undefined),
+      onpointerleave: () => highlight(),
+      onclick: () => curve.group && getSelection().isCollapsed && singleOut(),
+    },
+    lineSample(colour, pattern),
+    name ? squeezed(name, "name") : null,
+    part ? squeezed(part, "group") : null,
+    value,
+    aside,
+  );
+}
+
+const heading = ({ heading, entry }) =>
+  heading && el("li", { class: "heading", title: entry.label }, squeezed(heading));
 
 export class Readout {
   node = el("ul", { class: "readout" });
   #rows = [];
 
   setStrokes(strokes) {
-    this.#rows = strokes.map((stroke) => ({ ...stroke, value: el("span", { class: "value number" }) }));
-    const items = this.#rows.map(({ run, curve, pattern, value }) =>
-      el(
-        "li",
-        {
-          title: `${run.label} ${curve.group}`,
-          onpointerenter: () => highlight(run.slot),
-          onpointerleave: () => highlight(),
-        },
-        lineSample(run.colour, pattern),
-        el("span", { class: "clip" }, run.label),
-        curve.group && el("span", { class: "group clip" }, curve.group),
-        value,
-      ),
-    );
+    this.#rows = strokes.map((stroke) => ({
+      ...stroke,
+      value: el("span", { class: "value number" }),
+      aside: el("span", { class: "spread number" }),
+    }));
     const scrolled = this.node.scrollTop;
-    this.node.replaceChildren(...items);
+    this.node.replaceChildren(...this.#rows.flatMap((row) => [heading(row), item(row)].filter(Boolean)));
     this.node.scrollTop = scrolled;
   }
 
-  show(x, scale, axis) {
-    for (const { curve, value } of this.#rows) {
-      const point = pointAt(curve, x, scale);
-      value.textContent = point ? format.number(point.y) : "–";
-      value.title = point
-        ? `${point.y ?? "NaN or Inf"}, ${point.ahead ? "planned for " : ""}${format.position(point.x, axis)}`
-        : "";
+  /** `readings` are by entry. A pinned cursor gives every digit of a run's value. */
+  show(readings, { axisTitle, pinned, signed }) {
+    const points = this.#rows.map(({ entry, number }) => readings?.[entry.key]?.[number]);
+    this.node.classList.toggle("pinned", pinned);
+    const brief = format.distinctly(points.map((point) => point?.y));
+    this.#rows.forEach(({ curve, value, aside }, row) => {
+      const point = points[row];
+      const text = point && (pinned && point.step !== null && !signed ? format.exact : brief)(point.y);
+      value.textContent = point ? `${signed && point.y > 0 ? "+" : ""}${text}` : "–";
+      value.title = point ? explain(point, axisTitle) : "";
       value.classList.toggle("aside", !point?.exact);
-    }
+      if (curve.run) aside.textContent = curve.diverged ? "diverged" : "stopped";
+      else if (curve.band)
+        aside.textContent = point && !point.planned ? `${spread(point)} n=${point.n}`.trim() : "";
+    });
   }
 }

@@ -6,16 +6,26 @@ const oneOf = (...options) => ({
   read: ([value]) => (options.includes(value) ? value : options[0]),
 });
 const list = { read: (values) => values, write: (value) => value };
+const flag = { read: (values) => values.length > 0, write: () => ["1"] };
 const amount = (fallback, low, high) => ({
   ...text(),
   read: ([value]) => (value && Number(value) >= low && Number(value) <= high ? Number(value) : fallback),
 });
+/** `name:value` each. A name may hold colons, and a value may not. */
+const pairs = {
+  read: (values) => values.map((value) => value.match(/^(.*):(.*)$/s)?.slice(1)).filter(Boolean),
+  write: (entries) => entries.map((entry) => entry.join(":")),
+};
 
 const FIELDS = {
   tab: oneOf("charts", "runs", "config", "media", "snapshots"),
-  // A run's place in the list is its colour, so a removed run leaves a hole. Null means the newest runs.
+  // A run's place in the list is its colour, so a removed run leaves a hole.
   runs: { read: ([value]) => value?.split(",") ?? null, write: (ids) => [ids.join(",")] },
-  axis: oneOf("iteration", "epoch", "percent", "time"),
+  group: list,
+  band: oneOf("std", "minmax", "none"),
+  baseline: text(""),
+  axis: text("iteration"),
+  logx: flag,
   zoom: {
     read([value]) {
       const ends = value?.split(",").map(Number) ?? [];
@@ -23,12 +33,21 @@ const FIELDS = {
     },
     write: (ends) => [ends.join(",")],
   },
+  at: amount(null, -Number.MAX_VALUE, Number.MAX_VALUE),
   smoothing: amount(2, 0, 10),
   log: list,
+  y: pairs,
+  part: text(""),
   filter: text(""),
+  layers: text(""),
   search: text(""),
   sort: text("-started"),
   column: list,
+  key: list,
+  better: pairs,
+  open: list,
+  against: text(""),
+  result: text(""),
   config: oneOf("different", "all"),
   step: amount(null, 0, Infinity),
 };
@@ -37,9 +56,25 @@ export const state = {};
 const listeners = [];
 export const onChange = (listener) => listeners.push(listener);
 
+export const toggled = (items, item) =>
+  items.includes(item) ? items.filter((other) => other !== item) : [...items, item];
+export const valueFor = (entries, name) => entries.find(([other]) => other === name)?.[1];
+export const withValue = (entries, name, value) => [
+  ...entries.filter(([other]) => other !== name),
+  ...(value ? [[name, value]] : []),
+];
+
+/**
+ * A page that was opened without a choice of runs follows the newest. Its URL names them all the same, so that
+ * a copied link keeps its view: only the history entry knows that they may change.
+ */
+let following = false;
+export const isFollowing = () => following;
+
 function readLocation() {
   const query = new URLSearchParams(location.search);
   for (const [name, field] of Object.entries(FIELDS)) state[name] = field.read(query.getAll(name));
+  following = state.runs === null || history.state?.following === true;
 }
 
 function search() {
@@ -48,19 +83,28 @@ function search() {
     if (JSON.stringify(state[name]) === JSON.stringify(field.read([]))) continue;
     for (const value of field.write(state[name])) query.append(name, value);
   }
-  return query.size ? `?${query}`.replaceAll("%2C", ",").replaceAll("%2F", "/") : "";
+  return query.size ? `?${query}`.replace(/%(2C|2F|3A)/g, decodeURIComponent) : "";
+}
+
+function writeLocation(inPlace) {
+  if (search() === location.search && following === history.state?.following) return;
+  history[inPlace ? "replaceState" : "pushState"]({ following }, "", location.pathname + search());
+}
+
+export function follow(runs) {
+  state.runs = runs;
+  writeLocation(true);
 }
 
 let lastChanged = "";
 
 /** With `typing`, a burst of changes to one field is one entry in the history. */
-export function update(changes, { typing = false, replace = false } = {}) {
+export function update(changes, { typing = false } = {}) {
   Object.assign(state, changes);
+  // A zoom, a pinned cursor or a baseline means little once its runs have been replaced.
+  if ("runs" in changes || changes.zoom || changes.at != null || changes.baseline) following = false;
   const names = Object.keys(changes).join();
-  if (search() !== location.search) {
-    const inPlace = replace || (typing && names === lastChanged);
-    history[inPlace ? "replaceState" : "pushState"](null, "", location.pathname + search());
-  }
+  writeLocation(typing && names === lastChanged);
   lastChanged = names;
   for (const listener of listeners) listener(changes);
 }

@@ -1,141 +1,134 @@
 // The run table. It is the narrow list beside the charts and, widened, the Runs tab.
 
-import { choose } from "./choice.js";
-import { allColumns, briefColumns, searchText } from "./columns.js";
-import { highlight } from "./cursor.js";
+import { choose, mostRuns } from "./choice.js";
+import { allColumns, briefColumns, sorted } from "./columns.js";
 import { arrange, byId, el, showIfChanged } from "./dom.js";
 import * as format from "./format.js";
+import { highlight } from "./highlight.js";
 import { state, update } from "./state.js";
 
-const PAGE = { wide: 1000, brief: 200 };
-const collator = new Intl.Collator(undefined, { numeric: true, sensitivity: "base" });
+const PAGE = 100;
 const table = byId("runs");
-let rows = new Map();
+let nodes = new Map();
 let pages = 1;
 let current;
 
-byId("search").addEventListener("input", ({ target }) => update({ search: target.value }, { typing: true }));
-byId("add-column").addEventListener("change", ({ target }) => {
-  update({ column: [...shownTags(), target.value] });
-  target.value = "";
-});
+// Rows are added as the end comes into sight: a thousand at once would take the browser a second.
+const end = new IntersectionObserver(
+  (changes) => {
+    if (!changes.at(-1).isIntersecting || !(current?.left > 0)) return;
+    pages += 1;
+    showTable(current.listing, [...current.chosen.values()]);
+  },
+  { root: table.parentNode, rootMargin: "600px" },
+);
+end.observe(byId("table-note"));
 
-const shownTags = () => current.listing.columns.map((column) => column.tag);
-
-function matching(listing, columns) {
-  const words = state.search.toLowerCase().split(/\s+/).filter(Boolean);
-  const runs = listing.runs.filter((run) => words.every((word) => searchText(run).includes(word)));
-  const sign = state.sort.startsWith("-") ? -1 : 1;
-  const value = columns.find((column) => column.key === state.sort.replace(/^-/, ""))?.value ?? (() => 0);
-  return runs.sort((one, other) => {
-    const [a, b] = [value(one), value(other)];
-    if (a === undefined || b === undefined) return (a === undefined) - (b === undefined); // blanks go last
-    return sign * (typeof a === "string" ? collator.compare(a, b) : a - b);
-  });
-}
-
-function heading({ key, tag, title, class: style }) {
-  const order = { [key]: "ascending", [`-${key}`]: "descending" }[state.sort];
-  const sort = () => update({ sort: state.sort === key ? `-${key}` : key });
-  const remove = () => update({ column: shownTags().map((other) => (other === tag ? "" : other)) });
+function heading({ key, name, above, title, class: style, descending, remove, flip }) {
+  const order = new Map([
+    [key, "ascending"],
+    [`-${key}`, "descending"],
+  ]).get(state.sort);
+  const [first, second] = descending ? [`-${key}`, key] : [key, `-${key}`];
+  const sort = () => update({ sort: state.sort === first ? second : first });
+  const tool = (sign, title, onclick) =>
+    el("button", { class: "tool", title, "aria-label": title, "data-focus": `tool ${key}`, onclick }, sign);
   return el(
     "th",
-    {
-      scope: "col",
-      class: style?.includes("number") && "number",
-      "aria-sort": typeof order === "string" && order,
-    },
-    key.startsWith("last:") &&
-      el("button", { class: "remove", "aria-label": `Remove ${tag}`, onclick: remove }, "×"),
-    el("button", { class: "sort", "data-focus": key, onclick: sort }, tag && el("small", {}, tag), title),
+    { scope: "col", class: style?.includes("number") && "number", "aria-sort": order },
+    remove && tool("×", `Remove ${name}`, remove),
+    flip && tool("⇅", flip.title, flip.apply),
+    el(
+      "button",
+      { class: "sort", title: name, "data-focus": key, onclick: sort },
+      above && el("small", {}, above),
+      title,
+    ),
   );
 }
 
-function chooseAll() {
-  const { listing, runs, chosen } = current;
-  const toggle = () => {
-    const { listing, runs, chosen } = current;
-    choose(
-      listing,
-      runs.map((run) => run.id),
-      !runs.some((run) => chosen.has(run.id)),
-    );
-  };
-  const picked = runs.filter((run) => chosen.has(run.id)).length;
-  const title = picked ? "Clear these runs" : `Compare these runs (up to ${listing.maxChosen})`;
-  const box = el("input", {
-    type: "checkbox",
-    "aria-label": title,
-    title,
-    "data-focus": "all",
-    onchange: toggle,
-  });
-  return Object.assign(box, { checked: picked > 0, indeterminate: picked > 0 && picked < runs.length });
+const picked = (ids) => ids.filter((id) => current.chosen.has(id));
+const toggle = (ids) => choose(current.listing, ids, picked(ids).length === 0);
+
+function checkbox(label, ids, attributes) {
+  const count = picked(ids).length;
+  const box = el("input", { type: "checkbox", "aria-label": label, "data-focus": "box", ...attributes });
+  return Object.assign(box, { checked: count > 0, indeterminate: count > 0 && count < ids.length });
 }
 
-function newRow(id) {
-  const toggle = () => choose(current.listing, [id], !current.chosen.has(id));
-  return el("tr", {
-    "data-run": id,
-    onclick: ({ target }) => (target.matches("input") || getSelection().isCollapsed) && toggle(),
-    onpointerenter: () => highlight(current.chosen.get(id)?.slot),
+function headRow(ids, columns) {
+  const title = picked(ids).length
+    ? "Clear these runs"
+    : `Compare these runs (up to ${mostRuns(current.listing)})`;
+  const box = checkbox(title, ids, { title, onchange: () => toggle(ids) });
+  return el("tr", {}, el("th", {}, box), columns.map(heading));
+}
+
+function newRow() {
+  const onclick = ({ target }) =>
+    !target.closest("button") && (target.matches("input") || getSelection().isCollapsed) && toggle(row.ids);
+  const row = el("tr", {
+    onclick,
+    onpointerenter: () => highlight(current.chosen.get(picked(row.ids)[0])?.slot),
     onpointerleave: () => highlight(),
-  });
-}
-
-function fillRow(row, run, columns) {
-  const colour = current.chosen.get(run.id)?.colour;
-  const full = !colour && current.chosen.size >= current.listing.maxChosen;
-  showIfChanged(row, [run, colour, full, columns.map((column) => column.key)], () => {
-    row.style.cssText = colour ? `--run: ${colour}` : "";
-    const box = el("input", {
-      type: "checkbox",
-      "aria-label": run.label,
-      "data-focus": "box",
-      checked: !!colour,
-      disabled: full,
-    });
-    return [
-      el("td", {}, box),
-      ...columns.map((column) => el("td", { class: column.class }, column.cell(run))),
-    ];
   });
   return row;
 }
 
-export function showTable(listing, chosenRuns) {
-  const wide = state.tab === "runs";
-  const runs = matching(listing, allColumns(listing));
-  const columns = wide ? allColumns(listing) : briefColumns;
-  current = { listing, runs, chosen: new Map(chosenRuns.map((run) => [run.id, run])) };
-
-  const picked = runs.filter((run) => current.chosen.has(run.id)).length;
-  showIfChanged(table.tHead, [columns, state.sort, picked, runs.length], () =>
-    el("tr", {}, el("th", {}, chooseAll()), columns.map(heading)),
+function fillRow(row, item, columns, context) {
+  const isGroup = "runs" in item;
+  row.ids = isGroup ? item.runs : [item.id];
+  const chosen = picked(row.ids);
+  const colour = current.chosen.get(chosen[0])?.colour;
+  const disabled = !colour && current.chosen.size >= mostRuns(current.listing);
+  const cells = columns.map((column) =>
+    el("td", { class: column.class }, (isGroup ? column.group : column)?.cell(item)),
   );
-  const visible = runs.slice(0, pages * PAGE[wide ? "wide" : "brief"]);
-  rows = new Map(visible.map((run) => [run.id, fillRow(rows.get(run.id) ?? newRow(run.id), run, columns)]));
-  arrange(table.tBodies[0], [...rows.values()]);
+  const look = [cells.map((cell) => cell.textContent), item, colour, chosen.length, disabled, context];
+  showIfChanged(row, look, () => {
+    row.style.cssText = colour ? `--run: ${colour}` : "";
+    row.className = isGroup ? "group" : item.group === null ? "" : "member";
+    row.dataset[isGroup ? "group" : "run"] = isGroup ? item.label : item.id;
+    return [el("td", {}, checkbox(item.label, row.ids, { disabled })), ...cells];
+  });
+  return row;
+}
 
-  const more = () => {
-    pages += 1;
-    showTable(current.listing, [...current.chosen.values()]);
-  };
-  showIfChanged(byId("table-note"), [runs.length, visible.length], () => [
-    runs.length === 0 && "No run matches this search.",
-    visible.length < runs.length &&
-      el(
-        "button",
-        { class: "button", onclick: more },
-        `Show more (${format.count(runs.length - visible.length)} left)`,
-      ),
+/** Runs, or groups that are each followed by their runs if they are open. */
+function items(listing, runs, columns) {
+  if (!listing.groups) return runs;
+  const members = (group) =>
+    state.open.includes(group.label) ? runs.filter((run) => run.group === group.label) : [];
+  return sorted(listing.groups, columns, (column) => column.group?.value).flatMap((group) => [
+    group,
+    ...members(group),
   ]);
-  byId("search").value = state.search;
-  byId("count").textContent =
-    `${chosenRuns.length} of ${format.count(listing.runs.length)}${wide ? " chosen" : ""}`;
-  const others = listing.tags.filter((tag) => !shownTags().includes(tag));
-  showIfChanged(byId("add-column"), others, () => [
-    el("option", { value: "" }, "Add a column…"),
-    ...others.map((tag) => el("option", { value: tag }, tag)),
-  ]);
+}
+
+export function showTable(listing, chosenRuns) {
+  const every = allColumns(listing);
+  const columns = state.tab === "runs" ? every : briefColumns(listing);
+  const matching = listing.runs.filter((run) => run.matches);
+  const runs = sorted(matching, every, (column) => column.value);
+  const listed = items(listing, runs, every);
+  const visible = listed.slice(0, pages * PAGE);
+  const chosen = new Map(chosenRuns.map((run) => [run.id, run]));
+  current = { listing, chosen, left: listed.length - visible.length };
+
+  const ids = runs.map((run) => run.id);
+  const shape = columns.map(({ key, title }) => [key, title]);
+  showIfChanged(table.tHead, [shape, state.sort, ids, picked(ids).length], () => headRow(ids, columns));
+  nodes = new Map(
+    visible.map((item) => {
+      const key = item.id ?? ` ${item.label}`;
+      return [key, fillRow(nodes.get(key) ?? newRow(), item, columns, [shape, state.open])];
+    }),
+  );
+  arrange(table.tBodies[0], [...nodes.values()]);
+  byId("table-note").textContent =
+    runs.length === 0
+      ? "No run matches this search."
+      : current.left
+        ? `${format.count(current.left)} more`
+        : "";
 }

@@ -6,9 +6,10 @@ import time
 import pandas as pd
 import pytest
 
-from hookline.dashboard import scanners
+from hookline.dashboard.background import Quiet
 from hookline.dashboard.cache import Cache
-from hookline.dashboard.index import Index
+from hookline.dashboard.library import Library
+from hookline.dashboard.summaries import Summarizer
 from loggers.events import End
 from loggers.record import read_run, scan
 from tests.support.loopback import wait_until
@@ -29,8 +30,22 @@ def decoded(monkeypatch):
     return counts
 
 
-def new_index(tmp_path):
-    return Index(Cache(tmp_path / "cache"))
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def new_library():
+    library = Library(["work"])
+    library.refresh()
+    return library
+
+
+def summary_of(library, patience=60):
+    summarizer = Summarizer(library, Quiet())
+    if patience:
+        summarizer.catch_up(patience)
+    return summarizer.of(library.find("r"))
 
 
 def assert_same(record, folder):
@@ -39,63 +54,63 @@ def assert_same(record, folder):
     assert (record.config, record.plan, record.status) == (fresh.config, fresh.plan, fresh.status)
 
 
-def test_a_new_server_parses_only_what_was_added_since_the_last(tmp_path, decoded):
-    writer = open_run(tmp_path, "r")
+def test_a_new_server_parses_only_what_was_added_since_the_last(decoded):
+    writer = open_run("work", "r")
     for event in training(last=2000, total=2000):
         writer.append(event)
-    assert new_index(tmp_path).summary(writer.folder, math.inf).status == "running"
+    assert summary_of(new_library()).trial.status == "running"
     writer.append(row(2001, loss=math.nan))
     writer.close(End(status="failed"))
     decoded.clear()
-    index = new_index(tmp_path)
-    summary = index.summary(writer.folder, math.inf)
+    library = new_library()
+    trial = summary_of(library).trial
     assert sum(decoded) == 2
-    assert (summary.status, summary.step, summary.best["val/accuracy"]) == ("failed", 2001, 0.9)
-    assert math.isnan(summary.last["train/loss"]) and summary.best["train/loss"] < 0.2
-    assert_same(index.record(writer.folder), writer.folder)
+    assert (trial.status, trial.step, trial.results["val/accuracy"].highest) == ("failed", 2001, 0.9)
+    assert math.isnan(trial.results["train/loss"].last) and trial.results["train/loss"].lowest < 0.2
+    assert_same(library.record("r"), writer.folder)
 
 
-def test_the_table_of_a_finished_run_needs_no_parsing(tmp_path, decoded):
-    folder = write_run(tmp_path, "r", training())
-    first = new_index(tmp_path).summary(folder, math.inf)
+def test_the_table_of_a_finished_run_needs_no_parsing(decoded):
+    write_run("work", "r", training())
+    first = summary_of(new_library())
     decoded.clear()
-    assert new_index(tmp_path).summary(folder, deadline=0) == first
+    assert summary_of(new_library()) == first and first.trial.results
     assert decoded == []
 
 
-def test_a_run_is_listed_before_it_has_been_read(tmp_path):
-    folder, index = write_run(tmp_path, "r", training(), name="slow"), new_index(tmp_path)
-    early = index.summary(folder, deadline=0)
-    assert (early.name, early.status, early.indexed, early.step) == ("slow", "finished", False, None)
-    assert index.summary(folder, math.inf).step == 200
+def test_a_run_is_listed_before_it_has_been_read():
+    write_run("work", "r", training(), name="slow")
+    early = summary_of(new_library(), patience=0)
+    assert (early.trial.name, early.trial.status, early.revision) == ("slow", "finished", "")
 
 
 @pytest.mark.parametrize(
     "harm", [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[::-1]]
 )
 def test_a_damaged_cache_is_rebuilt(tmp_path, harm):
-    folder = write_run(tmp_path, "r", training(last=2000, total=2000))
-    summary = new_index(tmp_path).summary(folder, math.inf)
-    files = list((tmp_path / "cache").glob("*/*"))
+    folder = write_run("work", "r", training(last=2000, total=2000))
+    summary = summary_of(new_library())
+    files = list((tmp_path / "cache").glob("hookline/*/*"))
     assert len(files) == 2
     for file in files:
         file.write_bytes(harm(file.read_bytes()))
-    assert new_index(tmp_path).summary(folder, math.inf) == summary
-    assert_same(new_index(tmp_path).record(folder), folder)
+    assert summary_of(new_library()) == summary
+    assert_same(new_library().record("r"), folder)
 
 
-def test_another_journal_at_the_same_path_is_read_afresh(tmp_path):
-    folder, index = write_run(tmp_path, "r", training(last=2000, total=2000)), new_index(tmp_path)
-    index.record(folder)
+def test_another_journal_at_the_same_path_is_read_afresh():
+    folder, library = write_run("work", "r", training(last=2000, total=2000)), new_library()
+    library.record("r")
     shutil.rmtree(folder.path)
-    write_run(tmp_path, "r", training(last=2500, total=2500, base=0.3))
-    assert_same(index.record(folder), folder)
+    write_run("work", "r", training(last=2500, total=2500, base=0.3))
+    wait_until(lambda: library.refresh() or library.find("r").run.step == 2500, "the new listing")
+    assert_same(library.record("r"), folder)
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
     (tmp_path / "cache").touch()
-    folder = write_run(tmp_path, "r", training(last=2000, total=2000))
-    assert new_index(tmp_path).summary(folder, math.inf).step == 2000
+    write_run("work", "r", training(last=2000, total=2000))
+    assert summary_of(new_library()).trial.step == 2000
     assert caplog.text.count("XDG_CACHE_HOME") == 1
 
 
@@ -107,31 +122,3 @@ def test_files_unused_for_a_month_are_pruned(tmp_path):
         os.utime(cache.folder / name, (time.time() - days * 86_400,) * 2)
     cache.prune()
     assert os.listdir(cache.folder) == ["recent"]
-
-
-@pytest.fixture
-def spare_cores(monkeypatch):
-    monkeypatch.setattr(scanners, "_WORTH_A_PROCESS_BYTES", 1)
-    monkeypatch.setattr(scanners, "_cores", lambda: 3)
-
-
-def test_spare_cores_parse_the_runs_that_a_request_reaches_later(tmp_path, decoded, spare_cores):
-    first, *later = [write_run(tmp_path, name, training(last=40 + len(name))) for name in ("a", "bb", "ccc")]
-    cache = Cache(tmp_path / "cache")
-    index = Index(cache)
-    with index.reading([first, *later]):
-        wait_until(lambda: all(cache.has_scan(folder.journal(1)) for folder in later), "the scans")
-        records = [index.record(folder) for folder in later]
-    assert sum(decoded) == 0 and not cache.has_scan(first.journal(1))
-    for record, folder in zip(records, later, strict=True):
-        assert_same(record, folder)
-
-
-def test_no_scanner_outlives_its_request_and_short_runs_get_none(tmp_path, request):
-    journals = [write_run(tmp_path, name, training()).journal(1) for name in "abc"]
-    with scanners.scanning_ahead(Cache(tmp_path / "cache"), journals) as processes:
-        assert processes == []
-    request.getfixturevalue("spare_cores")
-    with scanners.scanning_ahead(Cache(tmp_path / "cache"), journals) as processes:
-        assert len(processes) == 2
-    assert None not in [process.returncode for process in processes]

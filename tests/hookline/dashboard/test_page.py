@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import urlsplit
 
 import numpy as np
 import pandas as pd
@@ -14,49 +14,13 @@ from playwright.sync_api import expect
 from loggers import Run
 from loggers.charts import plot_runs
 from loggers.events import End
-from tests.support.browser import chromium, find_chromium
 from tests.support.dashboards import dashboard
+from tests.support.pages import panel, point_at, position, query_of, traces, values, wait_for_plots
 from tests.support.written_runs import STARTED, cosine, open_run, row, training, write_run
 
-pytestmark = pytest.mark.skipif(find_chromium() is None, reason="needs Chromium or Chrome on PATH")
+pytestmark = pytest.mark.slow
 HOSTILE = '=1+1<img src=x onerror="window.ran=1"><a href="/x">link</a></script>'
 STACK = ["learning_rate", "momentum", "train/loss", "val/accuracy"]
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    """One for all tests, since a new one costs a second."""
-    page = browser.new_page(viewport={"width": 1366, "height": 768})
-    page.set_default_timeout(60_000)
-    return page
-
-
-@pytest.fixture
-def page(tab):
-    """Fails the test on a script's error, or on a request that leaves this machine."""
-    faults = []
-
-    def on_request(request):
-        if urlsplit(request.url).hostname not in ("127.0.0.1", None):
-            faults.append(request.url)
-
-    def on_error(error):
-        faults.append(error.stack)
-
-    tab.on("request", on_request)
-    tab.on("pageerror", on_error)
-    yield tab
-    tab.goto("about:blank")
-    tab.remove_listener("request", on_request)
-    tab.remove_listener("pageerror", on_error)
-    assert faults == []
 
 
 @pytest.fixture
@@ -81,30 +45,6 @@ def three_runs(tmp_path_factory):
         yield url
 
 
-def panel(page, key):
-    return page.locator(f'[data-panel="{key}"]')
-
-
-def traces(page, key, curves=None):
-    if curves is not None:
-        expect(panel(page, key)).to_have_attribute("data-drawn", str(curves))
-    return panel(page, key).locator(".plot").evaluate("plot => plot.data")
-
-
-def wait_for_plots(page, condition, keys=STACK):
-    plots = f"{keys}.map((key) => document.querySelector(`[data-panel='${{key}}'] .plot`))"
-    page.wait_for_function(f"() => {plots}.every((plot) => plot?.layout && ({condition}))")
-
-
-def query_of(page):
-    return parse_qs(urlsplit(page.url).query)
-
-
-def point_at(page, key, share):
-    box = panel(page, key).locator(".nsewdrag").bounding_box()
-    return box["x"] + share * box["width"], box["y"] + box["height"] / 2
-
-
 def test_it_opens_on_the_stack_with_colours_dashes_marks_and_one_cursor(page, three_runs):
     page.goto(three_runs)
     lines = [trace["line"] for trace in traces(page, "learning_rate", 4) if "yaxis" not in trace]
@@ -119,10 +59,9 @@ def test_it_opens_on_the_stack_with_colours_dashes_marks_and_one_cursor(page, th
 
     traces(page, "val/accuracy", 2)
     page.mouse.move(*point_at(page, "val/accuracy", 0.5))
-    expect(page.locator("#position")).to_have_text("iteration 2,000")
+    expect(position(page)).to_have_value("2,000")
     expect(page.locator("#stack .cursor:visible")).to_have_count(4)
-    values = panel(page, "learning_rate").locator(".value").all_text_contents()
-    assert float(values[0]) == pytest.approx(0.05, abs=2e-4) and values[1:] == ["–"] * 3  # noqa: RUF001
+    expect(values(page, "learning_rate")).to_have_text([f"{cosine(2000, 4000):.4g}", *"–––"])  # noqa: RUF001
 
     page.get_by_label("Filter metrics").fill("GRAD")
     expect(page.locator("#grid h3")).to_have_text(["train/grad_norm"])
@@ -140,9 +79,10 @@ def test_a_zoom_moves_every_panel_fetches_detail_and_limits_the_csv(page, three_
     page.wait_for_url(re.compile("zoom="))
     low, high = map(float, query_of(page)["zoom"][0].split(","))
     assert (low, high) == pytest.approx((400, 1000), abs=30)
-    wait_for_plots(page, f"String(plot.layout.xaxis.range) === '{low:g},{high:g}'")
+    wait_for_plots(page, f"String(plot.layout.xaxis.range) === '{low:g},{high:g}'", STACK)
     assert set(np.diff(traces(page, "train/loss")[0]["x"])) == {1}
 
+    page.locator("#save summary").click()
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()
     frame = pd.read_csv(download.value.path())
@@ -151,7 +91,7 @@ def test_a_zoom_moves_every_panel_fetches_detail_and_limits_the_csv(page, three_
     assert frame[frame.tag == "learning_rate"].value.tolist() == [cosine(step, 4000) for step in steps]
 
     page.mouse.dblclick(*point_at(page, "momentum", 0.5))
-    wait_for_plots(page, "plot.layout.xaxis.range[1] > 4000")
+    wait_for_plots(page, "plot.layout.xaxis.range[1] > 4000", STACK)
     assert "zoom" not in query_of(page)
 
 
@@ -167,16 +107,14 @@ def test_the_view_is_in_the_url_and_can_be_driven_by_keyboard(page, three_runs):
     wait_for_plots(page, "plot.layout.yaxis.type === 'log'", ["learning_rate"])
     page.keyboard.press("Tab")
     page.keyboard.press("+")
-    page.keyboard.press("ArrowRight")
-    expect(page.locator("#position")).to_have_text("epoch 10")
     assert query_of(page) == {"runs": [",b,c"], "axis": ["epoch"], "zoom": ["5,15"], "log": ["learning_rate"]}
 
     page.reload()
-    wait_for_plots(page, "String(plot.layout.xaxis.range) === '5,15'")
+    wait_for_plots(page, "String(plot.layout.xaxis.range) === '5,15'", STACK)
     wait_for_plots(page, "plot.layout.yaxis.type === 'log'", ["learning_rate"])
     expect(page.get_by_role("checkbox", name="alpha")).not_to_be_checked()
     page.go_back()
-    wait_for_plots(page, "plot.layout.xaxis.range[1] > 20")
+    wait_for_plots(page, "plot.layout.xaxis.range[1] > 20", STACK)
 
 
 def test_the_table_sorts_and_searches_and_configs_are_compared(page, three_runs):
@@ -186,9 +124,9 @@ def test_the_table_sorts_and_searches_and_configs_are_compared(page, three_runs)
     expect(page.locator('[data-run="b"]')).to_contain_text("failed1,000 / 2,000")
     best = page.get_by_role("button", name="val/accuracy best")
     best.click()
-    expect(names).to_have_text(["beta", "alpha", "gamma"])
-    best.click()
     expect(names).to_have_text(["alpha", "beta", "gamma"])
+    best.click()
+    expect(names).to_have_text(["beta", "alpha", "gamma"])
     page.get_by_label("Add a column").select_option("learning_rate")
     expect(page.locator('[data-run="c"]')).to_contain_text("2e-7")
     page.keyboard.press("Tab")
@@ -196,9 +134,10 @@ def test_the_table_sorts_and_searches_and_configs_are_compared(page, three_runs)
     expect(names).to_have_text(["gamma"])
     page.get_by_label("Clear these runs").click()
     page.get_by_role("button", name="Config").click()
-    expect(page.locator("#config tbody tr")).to_have_text([re.compile(r"optimizer.lr\s*0.1\s*0.5")])
+    expect(page.locator("#config .settings tr")).to_have_text([re.compile(r"optimizer.lr\s*0.1\s*0.5")])
+    expect(page.locator("#config-count")).to_have_text("1 of 2 keys differs")
     page.get_by_label("Show keys that are the same").check()
-    expect(page.locator("#config tbody th")).to_have_text(["optimizer.lr", "optimizer.type"])
+    expect(page.locator("#config .settings th")).to_have_text(["optimizer.lr", "optimizer.type"])
 
 
 def test_a_live_run_appears_grows_and_shows_its_plan_until_it_ends(page, visit):
@@ -237,9 +176,9 @@ def test_users_text_stays_text_and_media_and_snapshots_can_be_had(page, visit):
         assert page.locator("img[src=x], a[href='/x'], main b").count() == 0
         assert page.evaluate("window.ran") is None
 
-    for selector in (".readout", ".readout .group", "#grid h3"):
+    for selector in ("#stack .readout", ".readout .group", "#grid h3"):
         stays_text(selector)
-    for name, selector in (("Runs", "#runs tbody"), ("Config", "#config tbody"), ("Media", "#media pre")):
+    for name, selector in (("Runs", "#runs tbody"), ("Config", "#config .settings"), ("Media", "#media pre")):
         page.get_by_role("button", name=name, exact=True).click()
         stays_text(selector)
     expect(page.locator("#media img")).to_have_js_property("naturalWidth", 20)
@@ -265,20 +204,72 @@ def test_a_crowded_config_table_breaks_no_number_in_two(page, visit):
         name = f"a-run-with-a-long-name-{number}" if number > 1 else "a"
         write_run("work", f"r{number}", training(last=1, config={"lr": number / 7}), name=name)
     visit("?tab=config")
-    expect(page.locator("#config pre")).to_have_count(6)
+    expect(page.locator("#config .settings pre")).to_have_count(6)
     assert (
-        len(set(page.locator("#config pre").evaluate_all("all => all.map((one) => one.offsetHeight)"))) == 1
+        len(
+            set(
+                page.locator("#config .settings pre").evaluate_all(
+                    "all => all.map((one) => one.offsetHeight)"
+                )
+            )
+        )
+        == 1
     )
 
 
-def test_histograms_are_drawn(page, visit):
-    with Run("work", []) as run:
+def test_all_media_of_a_step_show_and_histograms_share_their_range(page, visit):
+    with Run("work/a", []) as run:
         run.log_histogram("weights", np.array([0, 0, 0, 3e-7]), 1, bins=3)
+        for number in range(1, 5):
+            run.log_image("samples", np.zeros((4, number)), 1)
+            run.log_text("answers", f"answer {number}", 1)
+    with Run("work/b", []) as run:
+        run.log_histogram("weights", np.array([-3e-7, 3e-7]), 1, bins=2)
     visit("?tab=media")
-    expect(page.locator(".histogram title")).to_have_text(
-        ["0 to 1e-7: 3", "1e-7 to 2e-7: 0", "2e-7 to 3e-7: 1"]
-    )
-    expect(page.locator(".histogram rect").first).to_be_visible()
+    expect(page.locator("#media pre")).to_have_text([f"answer {number}" for number in range(1, 5)])
+    for number in range(4):
+        expect(page.locator("#media img").nth(number)).to_have_js_property("naturalWidth", number + 1)
+    narrow = page.locator(".histogram").first
+    expect(narrow.locator("title")).to_have_text(["0 to 1e-7: 3", "1e-7 to 2e-7: 0", "2e-7 to 3e-7: 1"])
+    expect(page.locator(".histogram span")).to_have_text(["-3e-7", "3e-7"] * 2)
+    expect(narrow.locator("rect").first).to_have_attribute("x", "0.5")
+
+
+def test_a_long_text_shows_its_changed_line_under_headings_that_stay(page, visit):
+    for number in range(2):
+        text = "\n".join(f"option_{line} = {number if line == 140 else line}" for line in range(150))
+        stages = [[{"a": 1, "b": 2}, 0], [{"b": 2, "a": 1}, 0]][number]
+        config = {"cfg": text, "stages": stages} | {f"key{key}": number for key in range(60)}
+        write_run("work", f"r{number}", training(last=1, config=config))
+    visit("?tab=config")
+    expect(page.locator("#config mark")).to_have_text(["option_140 = 0", "option_140 = 1"])
+    expect(page.locator("#config mark").first).to_be_in_viewport()
+    expect(page.locator("#config-count")).to_have_text("61 of 62 keys differ")
+    page.get_by_role("rowheader", name="key59").scroll_into_view_if_needed()
+    expect(page.locator("#config mark").first).not_to_be_in_viewport()
+    expect(page.locator("#config thead .run-name").last).to_be_in_viewport()
+
+
+def test_a_copied_link_keeps_its_runs_and_colours_while_the_page_follows_the_newest(page, visit):
+    def colours():
+        script = "rows => rows.map((row) => [row.dataset.run, row.style.getPropertyValue('--run')])"
+        return {run: colour for run, colour in page.locator("[data-run]").evaluate_all(script) if colour}
+
+    def write(numbers):
+        for number in numbers:
+            write_run("work", f"r{number}", [row(1, loss=1)], started=STARTED + number)
+
+    write(range(5))
+    visit("?tab=runs")
+    expect(page.locator("#count")).to_have_text("5 of 5 chosen")
+    link, before = page.url, colours()
+    write(range(5, 8))
+    expect(page.locator("#count")).to_have_text("6 of 8 chosen")
+    assert set(colours()) == {f"r{number}" for number in range(2, 8)}
+    assert all(colours()[run] == before[run] for run in ("r2", "r3", "r4"))
+    page.goto(link)
+    expect(page.locator("#count")).to_have_text("5 of 8 chosen")
+    assert colours() == before
 
 
 def test_a_saved_page_explains_its_dashes_and_marks_once(page):
@@ -306,5 +297,10 @@ def test_themes_and_what_the_page_says_when_things_go_wrong(page):
         expect(page.locator("#config table")).to_be_visible()
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
     expect(page.locator("#config table")).to_be_visible()
+    expect(page.locator("#charts")).to_have_js_property("inert", True)
     with dashboard("work", port=urlsplit(url).port):
         expect(page.get_by_role("alert")).to_have_text("")
+        page.get_by_role("button", name="Charts").click()
+        expect(page.locator("#left-out")).to_contain_text("there is no axis 'y'. Choose from: epoch")
+        page.get_by_role("button", name="Epoch").click()
+        traces(page, "train/loss", 1)

@@ -1,15 +1,23 @@
 import contextlib
 import io
+import json
 import shutil
+import threading
 import time
 import zipfile
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
-from loggers import Run
+from hookline.dashboard import patience
+from loggers import Run, read_run
+from loggers.backends.store import StoreBackend
 from loggers.events import Artifact, Checkpoint, Destination, Image, Text
+from loggers.journal.folder import RunFolder
+from loggers.journal.staging import free
+from loggers.store import Store
 from tests.support.dashboards import dashboard
 from tests.support.stores import StoreRun, blob_file, flip_a_byte, write_content
 from tests.support.written_runs import row, training, write_run
@@ -28,11 +36,11 @@ def serve():
         yield start
 
 
-def table(client, until=lambda listing: True):
+def table(client, until=lambda listing: True, **parameters):
     deadline = time.monotonic() + 60
     while True:
-        listing = client.get("/api/runs").json()
-        if all(run["indexed"] for run in listing["runs"]) and until(listing):
+        listing = client.get("/api/runs", params=parameters).json()
+        if not listing["looking"] and all(run["indexed"] for run in listing["runs"]) and until(listing):
             return listing
         assert time.monotonic() < deadline, listing
         time.sleep(0.05)
@@ -84,15 +92,13 @@ def test_the_table_has_progress_values_and_backlog(serve):
     assert run["backlog"]["mlflow"] >= 100
 
 
-def test_a_run_in_a_work_dir_a_copy_and_a_store_shows_once(serve):
-    write_run("work", "a", training())
-    write_run("old-copy", "a", training(last=5))
-    stored = StoreRun("store", "a")
-    stored.losses([1])
-    stored.checkpoint(1, b"weights")
-    client = serve("store", "old-copy", "work")
+def test_a_run_and_an_early_copy_of_it_show_once(serve):
+    folder = write_run("work", "a", training())
+    shutil.copytree("work", "old-copy")
+    early = folder.journal(1).read_text().splitlines(keepends=True)[:8]
+    Path("old-copy/runs/a", folder.journal(1).name).write_text("".join(early))
+    client = serve("old-copy", "work")
     assert [(run["id"], run["step"]) for run in table(client)["runs"]] == [("a", 200)]
-    assert download(client, "a", "checkpoint/1/iter_1.pth").content == b"weights"
 
 
 def test_a_store_is_followed_from_before_it_exists(serve):
@@ -166,7 +172,7 @@ def test_nothing_outside_the_given_folder_is_served(serve, tmp_path):
 
 
 def test_a_checkpoint_shows_the_validation_that_followed_it(serve):
-    saved = [Checkpoint(name=f"{step}.pth", step=step, file="", path="gone", size=1) for step in (1, 2)]
+    saved = [Checkpoint(name=f"{step}.pth", step=step, file="freed", path="gone", size=1) for step in (1, 2)]
     write_run("work", "a", [row(1, loss=3), saved[0], row(1, "val", acc=0.5), row(2, loss=2), saved[1]])
     listed = serve("work").get("/api/snapshots?run=a").json()["a"]
     assert [each["metrics"] for each in listed] == [{"train/loss": 2}, {"val/acc": 0.5, "train/loss": 3}]
@@ -192,12 +198,110 @@ def test_one_bad_run_does_not_hide_the_others(serve):
     assert "Upgrade hookline" in listing["problems"][0]
     assert {run["id"]: len(run["problems"]) for run in listing["runs"]} == {"a": 1, "c": 0}
     shutil.rmtree(gone.path)
+    table(client, lambda listing: len(listing["runs"]) == 1)
     view = client.get("/api/view?run=a&run=c").json()
     assert (list(view["marks"]), list(view["leftOut"])) == (["a"], ["c"])
 
 
-@pytest.mark.parametrize("query", ["axis=step", "from=x", "from=5&to=1", "smoothing=99", "buckets=nan"])
+@pytest.mark.parametrize(
+    "query", ["axis=step", "from=x", "from=5&to=1", "smoothing=99", "buckets=nan", "y=a:x", "band=wide"]
+)
 def test_a_bad_parameter_is_named(serve, query):
     response = serve(".").get(f"/api/curves?{query}")
     assert response.status_code == 400
-    assert query.rpartition("=")[2] in response.json()["error"]
+    assert query.rpartition("=")[2].removeprefix("a:") in response.json()["error"]
+
+
+def test_two_files_of_one_base_name_are_both_listed(serve):
+    with Run("work", []) as run:
+        for mode in ("train", "val"):
+            run.log_file(write_content(Path(mode, "metrics.json"), mode.encode()), 1)
+    client = serve("work")
+    listed = client.get("/api/snapshots", params={"run": run.id}).json()[run.id]
+    assert [download(client, run.id, item["key"]).content for item in listed] == [b"val", b"train"]
+
+
+def test_a_checkpoint_beside_the_work_dir_is_served_from_a_folder_that_was_given(serve):
+    with Run("project/work", []) as run:
+        run.log_checkpoint(write_content(Path("project/saves/a.pth"), b"beside"), 1)
+        run.log_checkpoint(write_content(Path("project/work/b.pth"), b"inside"), 2)
+    [folder] = Path("project/work/runs").iterdir()
+    staged = list(folder.glob("staged/*/a.pth"))
+    for file in staged:  # as after its delivery
+        free(RunFolder(folder.absolute()), file.parent.name, read_run(folder).checkpoints[0])
+    assert download(serve("project"), run.id, "checkpoint/1/a.pth").content == b"beside"
+    alone = serve(folder)
+    assert download(alone, run.id, "checkpoint/2/b.pth").content == b"inside"
+    assert "project/saves too" in download(alone, run.id, "checkpoint/1/a.pth").json()["error"]
+
+
+def test_a_run_that_moved_is_whole_whatever_the_order_of_its_places(serve):
+    def train(run, steps, score):
+        for step in steps:
+            run.log({"loss": 1 / step}, step)
+        run.log({"acc": score}, step, mode="val")
+        run.log_image("sample", np.zeros((2, step)), step)
+        run.log_checkpoint(write_content(Path(f"job{step // 20}/{step}.pth"), b"%d" % step), step)
+
+    def store():
+        return [StoreBackend(store="store", checkpoints="all")]
+
+    with contextlib.suppress(MemoryError), Run("job1", store(), name="moved", delivery="inline") as run:
+        train(run, range(1, 21), 0.95)
+        state = run.state_dict()
+        raise MemoryError
+    with Run("job2", store(), resume=state, delivery="inline") as run:
+        train(run, range(21, 41), 0.8)
+    for places in (["job1", "job2"], ["job2", "job1"], ["store", "job1"], ["job2", "store"], ["store"]):
+        client = serve(*places)
+        [listed] = table(client)["runs"]
+        assert (listed["status"], listed["step"], listed["best"]["val/acc"]) == ("finished", 40, 0.95), places
+        [curve] = client.get(f"/api/curves?run={run.id}&panel=train/loss").json()["runs"][run.id]
+        assert curve["line"]["y"] == [1 / step for step in range(1, 41)]
+        items = client.get(f"/api/snapshots?run={run.id}").json()[run.id]
+        found = [(item["tags"], download(client, run.id, item["key"]).content) for item in items]
+        assert found == [(["last"], b"40"), ([], b"20")], places
+        [images] = client.get(f"/api/media?run={run.id}").json()[run.id]
+        files = [client.get("/api/item", params={"run": run.id} | name) for [name] in images["items"]]
+        assert [int.from_bytes(file.content[16:20]) for file in files] == [20, 40], places
+
+
+def test_every_stored_run_has_its_best_value_and_a_silent_one_says_so(serve):
+    for number, losses in enumerate(([3, 1, 2], [3, 0.5, 2.5])):
+        StoreRun("store", f"r{number}").losses(range(3), losses.__getitem__)
+    runs = table(serve("store"))["runs"]
+    assert [(run["best"]["train/loss"], run["last"]["train/loss"]) for run in runs] == [(0.5, 2.5), (1, 2)]
+    for path in Path("store/attempts").rglob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"heard": time.time() - 7230}))
+    assert [run["silent"] for run in table(serve("store"))["runs"]] == [7200, 7200]
+
+
+def test_a_store_that_hangs_holds_up_no_work_dir(serve, monkeypatch):
+    write_run("work", "a", training())
+    StoreRun(url := f"memory://{Path.cwd().name}/store", "b").losses([1])
+    answer, attempts = threading.Event(), Store.attempts
+    monkeypatch.setattr(Store, "attempts", lambda *arguments: answer.wait(60) and attempts(*arguments))
+    monkeypatch.setattr(patience, "STORE_SECONDS", 0.1)
+    client = serve(url, "work")
+    listing = table(client, lambda listing: listing["problems"])
+    assert [run["id"] for run in listing["runs"]] == ["a"] and "slow to answer" in listing["problems"][0]
+    assert client.get("/api/curves?run=a&panel=train/loss").json()["runs"]["a"]
+    answer.set()
+    assert len(table(client, lambda listing: not listing["problems"])["runs"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("parameter", "text", "nearest"),
+    [
+        ("search", "optimizer.rl<1", "optimizer.lr"),
+        ("group", "optimiser.type", "optimizer.type"),
+        ("key", "typo", "type"),
+        ("column", "val/acuracy", "val/accuracy"),
+    ],
+)
+def test_a_mistake_in_the_table_names_the_nearest_choice_and_keeps_the_runs(serve, parameter, text, nearest):
+    write_run("work", "a", training())
+    client = serve("work")
+    listing = table(client, **{parameter: text})
+    assert f"Did you mean {nearest!r}" in listing["mistake"] and listing["runs"][0]["matches"]
+    assert client.get("/api/table", params={parameter: text}).json()["error"] == listing["mistake"]

@@ -1,0 +1,93 @@
+// The toolbar above the charts: the axis, smoothing, the cursor's position and saving.
+
+import { address, save } from "./api.js";
+import { comparison } from "./choice.js";
+import { cursor, hover, onCursor, unpin } from "./cursor.js";
+import { byId, el, setValue, showIfChanged } from "./dom.js";
+import * as format from "./format.js";
+import { state, update } from "./state.js";
+
+const USUAL_AXES = ["iteration", "epoch", "percent", "time"];
+const position = byId("at");
+let figure;
+
+byId("axes").addEventListener("click", ({ target }) => {
+  const { axis } = target.dataset;
+  if (axis === undefined || axis === state.axis) return;
+  byId("axis-menu").open = false;
+  update({ axis, zoom: null, at: null });
+  hover(null);
+});
+byId("logx").addEventListener("change", ({ target }) => update({ logx: target.checked }));
+byId("smoothing").addEventListener("input", ({ target }) =>
+  update({ smoothing: Number(target.value) }, { typing: true }),
+);
+byId("filter").addEventListener("input", ({ target }) => update({ filter: target.value }, { typing: true }));
+byId("reset-zoom").addEventListener("click", () => update({ zoom: null }));
+byId("unpin").addEventListener("click", unpin);
+
+position.addEventListener("input", () => position.setCustomValidity(""));
+position.addEventListener("change", () => {
+  const at = format.parse(position.value);
+  position.setCustomValidity(Number.isNaN(at) ? "Type a number, such as 12000, 12k or 1.2e4." : "");
+  if (!position.reportValidity()) return;
+  update({ at });
+  hover(null);
+  position.blur();
+});
+
+onCursor(() => setValue(position, cursor.read?.x == null ? "" : format.coordinate(cursor.read.x)));
+
+for (const button of document.querySelectorAll("[data-figure]")) {
+  const kind = button.dataset.figure;
+  button.addEventListener("click", async () => {
+    const note = byId("save-note");
+    Object.assign(note, { textContent: "Drawing…", className: "muted" });
+    try {
+      await save("figure", { ...figure, format: kind }, `runs.${kind}`);
+      note.textContent = "";
+      byId("save").open = false;
+    } catch (error) {
+      Object.assign(note, { textContent: error.message, className: "bad" });
+    }
+  });
+}
+
+export function showChartControls(runs) {
+  for (const button of byId("axes").querySelectorAll("[data-axis]"))
+    button.setAttribute("aria-pressed", button.dataset.axis === state.axis);
+  const other = [!USUAL_AXES.includes(state.axis) && state.axis, state.logx && "log"].filter(Boolean);
+  byId("other-axis").textContent = other.join(", ");
+  byId("axis-menu").classList.toggle("set", other.length > 0);
+  byId("logx").checked = state.logx;
+  byId("smoothing").value = state.smoothing;
+  byId("smoothing-value").textContent = state.smoothing ? `${state.smoothing}%` : "off";
+  byId("filter").value = state.filter;
+  byId("reset-zoom").hidden = !state.zoom;
+  byId("unpin").hidden = state.at === null;
+  const [from, to] = state.zoom ?? [];
+  const shown = { ...comparison(runs), filter: state.filter, from, to };
+  byId("csv").href = address("csv", shown);
+  figure = {
+    ...shown,
+    colour: runs.map((run) => run.slot),
+    logx: state.logx || null,
+    log: state.log,
+    y: state.y.map((entry) => entry.join(":")),
+    part: state.part,
+    smoothing: state.smoothing,
+  };
+}
+
+/** These follow what is drawn, and not what was asked for. */
+export function showAxes({ axes, axisTitle }) {
+  Object.assign(byId("at-name"), { textContent: axisTitle, title: axisTitle });
+  const rising = axes.filter((axis) => !USUAL_AXES.includes(axis));
+  showIfChanged(byId("rising"), [rising, state.axis], () =>
+    rising.length
+      ? rising.map((axis) =>
+          el("button", { "data-axis": axis, "aria-pressed": String(axis === state.axis) }, axis),
+        )
+      : el("p", { class: "muted" }, "A logged value that rises, such as tokens, can be the axis too."),
+  );
+}
