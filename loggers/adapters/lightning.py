@@ -1,47 +1,60 @@
-"""Lightning: `Trainer(callbacks=[HooklineCallback(...)])`."""
+"""Lightning, as `lightning` or as `pytorch_lightning`: `Trainer(callbacks=[HooklineCallback(...)])`."""
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.loggers.logger import DummyLogger
-from lightning.pytorch.plugins.io import AsyncCheckpointIO
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
-from loggers._util import notices
-from loggers.adapters.lazy_run import LazyRun, tagged
+from loggers.adapters.interception import never_raises
+from loggers.adapters.lazy_run import Job, LazyRun
+from loggers.adapters.lightning_packages import classes_named
 from loggers.backends.base import Backend
 from loggers.run import Run, StrPath, exits
+from loggers.store import fetch_reference, is_reference
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loggers import Logger
+    from torch import Tensor
+else:
+    # A trainer takes only subclasses of its own package's classes.
+    class Callback(*classes_named("Callback")): ...
+
+    class Logger(*classes_named("loggers.Logger")): ...
+
 
 __all__ = ["HooklineCallback"]
 
 
+@never_raises
 class HooklineCallback(Callback):
     """Records `self.log`, hyperparameters, LR, momentum, checkpoints and the status. Steps are `global_step`.
 
-    `work_dir` defaults to the trainer's `default_root_dir`. Other arguments are those of `Run`.
+    `work_dir` defaults to the trainer's `default_root_dir`. With `fork=True`, `ckpt_path` starts a new run and
+    leaves the one that wrote it alone. Other arguments are those of `Run`.
     """
 
     def __init__(
         self, work_dir: StrPath | None = None, backends: Iterable[str | Backend] = (), **options: Any
     ) -> None:
         self._lazy_run = LazyRun(work_dir, backends, options)
-        self._once = notices.Once()
         self._reset()
 
     def _reset(self) -> None:
         self._saved: Mapping[str, Any] = {}
         self._loaded_step: int | None = None
+        self._reference: str | None = None
         self._step = 0
         self._has_stepped = False
         self._is_in_evaluation_batches = False
-        self._step_values: dict[str, Any] = {}
+        self._step_values: dict[str, Tensor] = {}
+        self._sums: dict[str, tuple[Tensor, int]] = {}
+        self._requeue_checkpoint: tuple[str, int] | None = None
         self._error: BaseException | None = None
 
     @property
@@ -54,12 +67,25 @@ class HooklineCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._reset()
+        connector: Any = trainer._checkpoint_connector
+        read = connector.resume_start
+
+        def read_once(checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+            """Lightning shows callbacks no checkpoint of weights alone, and in 2.4 none that it evaluates."""
+            vars(connector).pop("resume_start", None)
+            if is_reference(checkpoint_path):
+                self._reference, checkpoint_path = checkpoint_path, fetch_reference(checkpoint_path)
+            read(checkpoint_path, *args, **kwargs)
+            if checkpoint := connector._loaded_checkpoint:
+                self.on_load_checkpoint(trainer, pl_module, checkpoint)
+
+        connector.resume_start = read_once
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._saved = checkpoint["callbacks"].get(self.state_key, {})
         self._loaded_step = checkpoint.get("global_step")
+        self._saved = (checkpoint.get("callbacks") or {}).get(self.state_key, {})
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open(trainer)
@@ -67,25 +93,33 @@ class HooklineCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open(trainer)
         self._step = trainer.global_step
-        for number, optimizer in enumerate(trainer.optimizers, 1):
-            if any(
-                "lr" in group for group in optimizer.param_groups
-            ):  # Lightning's stand-in for None has not
-                self.run.watch(optimizer, f"optimizer_{number}" if len(trainer.optimizers) > 1 else None)
+        self._lazy_run.watch(trainer.optimizers)
         if pl_module.automatic_optimization and 0 < (total := trainer.estimated_stepping_batches) < math.inf:
             self.run.log_plan(int(total))
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._log_step(trainer)  # what the module logged in its own `on_train_batch_end`, which follows ours
+        self._finish_step(trainer)
         self._has_stepped = False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
-        self._log_step(trainer, even_if_empty=True)
+        names = self._gather(trainer)
+        if self._has_stepped:
+            self._log_means(trainer, names)
+        self._log_requeue_checkpoint()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._log_step(trainer)
+        self._finish_step(trainer)
         self._has_stepped = False
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._lazy_run.note_weights(pl_module, trainer.global_step)
+        if self._sums and not trainer.global_step:
+            self._lazy_run.drops.note(
+                "global_step",
+                f"{sorted(self._sums)} were not logged: `global_step` never rose. Step the optimizers that "
+                "`self.optimizers()` returns.",
+            )
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._open(trainer)
@@ -106,48 +140,69 @@ class HooklineCallback(Callback):
     def _open(self, trainer: Trainer) -> None:
         if self._lazy_run.is_open:
             return
-        config = _hyperparameters(trainer)
+        config = functools.partial(_hyperparameters, trainer)
+        path = None if trainer.ckpt_path is None else str(trainer.ckpt_path)
+        job = Job(
+            trainer.default_root_dir, trainer.lightning_module, config, checkpoint=self._reference or path
+        )
         if trainer.state.fn == "fit":
-            self._lazy_run.open_for_training(
-                trainer.default_root_dir, self._saved, trainer.global_step, config
-            )
+            self._lazy_run.open_for_training(job, self._saved, trainer.global_step)
+        elif self._loaded_step is None:
+            self._step = self._lazy_run.open_for_evaluation(job, trainer.global_step)
         else:
-            self._lazy_run.open_for_evaluation(trainer.default_root_dir, config)
+            self._step = self._lazy_run.open_for_evaluation(job, self._loaded_step, self._saved)
         trainer.loggers = [*trainer.loggers, _Listener(self, trainer)]
 
-    def _log_step(self, trainer: Trainer, *, even_if_empty: bool = False) -> None:
-        """Loggers get one step in `log_every_n_steps`, and wait for the device. Reading the results does neither."""
-        if not (self._has_stepped and trainer.is_global_zero) or trainer._results is None:
-            return
-        values, known = trainer._results.metrics(on_step=True)["log"], self._step_values
+    def _gather(self, trainer: Trainer) -> list[str]:
+        """Add what `self.log` was given since the last call to the sums of this step, and return its names.
+
+        Loggers get one step in `log_every_n_steps`, and wait for the device. Reading the results does neither.
+        """
+        if not trainer.is_global_zero:
+            return []
+        values, known = trainer.fit_loop.epoch_loop._results.metrics(on_step=True)["log"], self._step_values
         # Lightning repeats a value until it is logged again. We keep the old tensor, so a new one lies elsewhere.
         fresh = {k: v for k, v in values.items() if k not in known or v.data_ptr() != known[k].data_ptr()}
         known.update(fresh)
-        if fresh or even_if_empty:
-            self.run.log(tagged(fresh, "train"), self._step, epoch=trainer.current_epoch + 1)
+        for name, value in fresh.items():
+            total, count = self._sums.get(name, (None, 0))
+            self._sums[name] = value if total is None else total + value.detach(), count + 1
+        return list(fresh)
+
+    def _log_means(self, trainer: Trainer, names: list[str]) -> None:
+        sums = {name: self._sums.pop(name) for name in names}
+        means = {name: total if count == 1 else total / count for name, (total, count) in sums.items()}
+        row = self._lazy_run.naming.tagged(means, "train")
+        self._lazy_run.log(row, self._step, epoch=trainer.current_epoch + 1)
+
+    def _finish_step(self, trainer: Trainer) -> None:
+        """The module's `on_train_batch_end` follows ours, and a name may be missing from a step's last batch."""
+        self._gather(trainer)
+        if self._has_stepped and self._sums:
+            self._log_means(trainer, list(self._sums))
 
     def _log_others(self, trainer: Trainer, metrics: Mapping[str, Any]) -> None:
         if trainer.sanity_checking or self._is_in_evaluation_batches:
             return
-        mode = "test" if trainer.testing else "val" if trainer.validating else "train"
-        values = {k: v for k, v in metrics.items() if k != "epoch"}
-        if mode == "train":
-            self._log_step(trainer)
-            values = {k: v for k, v in values.items() if k not in self._step_values}
-        if not values:
+        values, naming = {k: v for k, v in metrics.items() if k != "epoch"}, self._lazy_run.naming
+        if trainer.state.fn != "fit":
+            mode = "test" if trainer.state.fn == "test" else "val"
+            self._lazy_run.log(naming.evaluation(values, mode), self._step, mode)
             return
-        if trainer.state.fn == "fit":
-            self.run.log(
-                tagged(values, mode), trainer.global_step, mode=mode, epoch=trainer.current_epoch + 1
+        mode = "val" if trainer.validating else "train"
+        if mode == "train":
+            self._finish_step(trainer)
+            values = {k: v for k, v in values.items() if k not in self._step_values}
+        if values:
+            self._lazy_run.log(
+                naming.tagged(values, mode), trainer.global_step, mode, trainer.current_epoch + 1
             )
-        else:
-            step = trainer.global_step if self._loaded_step is None else self._loaded_step
-            self.run.log(tagged(values, mode), step, mode=mode)
 
     def _log_checkpoint(self, trainer: Trainer, saver: ModelCheckpoint) -> None:
-        if isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO):
-            self._once.warn("async", "checkpoints saved by AsyncCheckpointIO are not recorded")
+        if isinstance(trainer.strategy.checkpoint_io, classes_named("plugins.io.AsyncCheckpointIO")):
+            self._lazy_run.drops.note("checkpoint", "checkpoints saved by AsyncCheckpointIO are not recorded")
             return
+        self._log_requeue_checkpoint()
         path = saver._last_checkpoint_saved
         judges = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
         is_best = bool(judges) and judges[0] == saver and path == saver.best_model_path
@@ -155,20 +210,34 @@ class HooklineCallback(Callback):
         if is_best or is_last:  # otherwise last.ckpt follows, with the same weights
             epoch = trainer.current_epoch + 1
             self.run.log_checkpoint(path, trainer.global_step, epoch=epoch, best=is_best, last=is_last)
+            self._lazy_run.note_weights(trainer.lightning_module, trainer.global_step)
+
+    def _expect_requeue(self, trainer: Trainer) -> None:
+        """Lightning is about to save, inside a signal handler, and then trains on until SLURM ends the job."""
+        path = trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+        self._requeue_checkpoint = path, trainer.global_step
+
+    def _log_requeue_checkpoint(self) -> None:
+        if saved := self._requeue_checkpoint:
+            self._requeue_checkpoint = None
+            if self._lazy_run.is_training and os.path.exists(saved[0]):
+                self.run.log_checkpoint(*saved)
 
     def _close(self) -> None:
         error = self._error
-        self._lazy_run.close(
-            "interrupted" if isinstance(error, SIGTERMException) else exits.status_of(error), error
-        )
+        was_terminated = isinstance(error, classes_named("utilities.exceptions.SIGTERMException"))
+        self._log_requeue_checkpoint()
         self._reset()
+        self._lazy_run.close("interrupted" if was_terminated else exits.status_of(error), error)
 
 
+@never_raises
 class _Listener(Logger):
     """Among the trainer's loggers while the run is open, for what Lightning tells loggers and not callbacks."""
 
     def __init__(self, callback: HooklineCallback, trainer: Trainer) -> None:
         self._callback = callback
+        self._lazy_run = callback._lazy_run
         self._trainer = trainer
         self._version = trainer.logger.version if trainer.logger else None  # the progress bar shows it
 
@@ -187,11 +256,11 @@ class _Listener(Logger):
     @property
     def experiment(self) -> Any:
         """With `logger=False` we are `self.logger`, and code that checks for one goes on to use this."""
-        self._callback._once.warn(
+        self._lazy_run.drops.once.warn(
             "experiment",
             "`logger.experiment` records nothing here. Use `callback.run.log_image` and its kin instead.",
         )
-        return DummyLogger().experiment
+        return classes_named("loggers.logger.DummyLogger")[0]().experiment
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         self._callback._log_others(self._trainer, metrics)
@@ -203,6 +272,9 @@ class _Listener(Logger):
         self._callback._log_checkpoint(self._trainer, checkpoint_callback)
 
     def finalize(self, status: str) -> None:
+        if status == "finished":  # the word of SLURM's requeue signal; a real end is "success" or "failed"
+            self._callback._expect_requeue(self._trainer)
+            return
         self._trainer.loggers = [each for each in self._trainer.loggers if each is not self]
         self._callback._close()
 

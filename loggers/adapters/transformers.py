@@ -2,45 +2,55 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import signal
-import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, Self
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from loggers.adapters.lazy_run import LazyRun, tagged
+from loggers._util.metric_names import to_tag
+from loggers.adapters.interception import around, never_raises
+from loggers.adapters.lazy_run import Job, LazyRun
+from loggers.adapters.shared_folder import SharedFolder
 from loggers.backends.base import Backend
 from loggers.errors import HooklineError
 from loggers.events import Status
 from loggers.run import Run, StrPath, exits
+from loggers.store import fetch_reference, is_reference
 
 __all__ = ["HooklineCallback"]
 
 _STATE_KEY = "hookline"
 
 
+@never_raises
 class HooklineCallback(TrainerCallback):
     """Records metrics, arguments, LR, momentum, checkpoints and the status. Steps are `global_step`.
 
-    `work_dir` defaults to `output_dir`. Other arguments are those of `Run`.
+    `work_dir` defaults to `output_dir`. With `fork=True`, `resume_from_checkpoint` starts a new run and leaves the
+    one that wrote it alone. Other arguments are those of `Run`.
 
-    The trainer tells no callback of an exception, so a run that fails is closed when the process ends. If the
-    process lives on, train inside `with callback:`, which closes the run at the end of the block.
+    Inside `with callback:` the run stays open after training, until the end of the block.
     """
 
     def __init__(
         self, work_dir: StrPath | None = None, backends: Iterable[str | Backend] = (), **options: Any
     ) -> None:
         self._lazy_run = LazyRun(work_dir, backends, options)
-        self._is_training = False
+        self._shared_folder = SharedFolder()
+        self._trainer: Trainer | None = None
+        self._loaded: str | None = None
+        self._checkpoint_dir = Path()
+        self._first_step = 0
         self._is_in_block = False
-        self._is_watching = False
+        self._is_evaluating = False
         self._was_terminated = False
         self._saved_at = 0.0
 
@@ -63,34 +73,56 @@ class HooklineCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._close()
-        self._was_terminated = False
+        self._was_terminated = self._is_evaluating = False
+        self._first_step, self._saved_at = state.global_step, time.time()
         if getattr(args, "enable_jit_checkpoint", False):
             self._notice_sigterm()
-        exits.guard(self._close)  # ahead of the run's own, which would take a caught exception for success
+        trial = self._trial(state)
+        self._checkpoint_dir = Path(args.output_dir or ".", trial or "")
         # The trainer saves this table in each checkpoint, and loads it on resume.
         table: Any = state.stateful_callbacks
-        saved, config = table.get(_STATE_KEY, {}), _config(args, kwargs.get("model"))
-        self._lazy_run.open_for_training(_output_dir(args), saved, state.global_step, config)
-        self._is_training, self._saved_at = True, time.time()
-        table[_STATE_KEY] = self.run.state_dict()
-        optimizer = kwargs.get("optimizer")
-        while (wrapped := getattr(optimizer, "optimizer", None)) is not None:
-            optimizer = wrapped
-        self._is_watching = hasattr(optimizer, "register_step_pre_hook")
-        if self._is_watching:
-            self.run.watch(optimizer)
+        job = dataclasses.replace(
+            _job(args, state, kwargs.get("model")), trial=trial, checkpoint=self._loaded
+        )
+        self._lazy_run.open_for_training(job, table.get(_STATE_KEY, {}), state.global_step)
+        table[_STATE_KEY] = self._lazy_run.state_dict()
+        self._lazy_run.watch([kwargs.get("optimizer")])
         self.run.log_plan(state.max_steps, warmup_steps=args.get_warmup_steps(state.max_steps) or None)
+        naming = self._lazy_run.naming
+        for row in state.log_history:
+            if mode := _evaluation_mode(row):
+                scores = {name: value for name, value in row.items() if name not in ("epoch", "step")}
+                naming.remember(naming.tagged(scores, mode), int(row["step"]))
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._is_evaluating = False
+        self._shared_folder.ranks_have_met()
         if not control.should_log:  # otherwise the step's LR goes with its loss
             self.run.log({}, state.global_step, epoch=_epoch(state))
+        table: Any = state.stateful_callbacks
+        table[_STATE_KEY]["step"] = state.global_step
+
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        self._is_evaluating = True
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._is_evaluating = False
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._log(args, state, kwargs["logs"], kwargs.get("model"))
+        values = {name: value for name, value in kwargs["logs"].items() if name != "epoch"}
+        if {"train_runtime", "total_flos"} <= values.keys():
+            self._log_summary(args, state, values, kwargs.get("model"))
+        elif {"loss", "learning_rate"} <= values.keys() and self._lazy_run.is_training:
+            if self._lazy_run.naming.is_watching:
+                del values["learning_rate"]
+            self._log(args, state, values, "train", kwargs.get("model"))
+        else:
+            mode = _evaluation_mode(values) or ("val" if self._is_evaluating else "train")
+            self._log(args, state, values, mode, kwargs.get("model"))
 
     def on_predict(
         self,
@@ -100,25 +132,38 @@ class HooklineCallback(TrainerCallback):
         metrics: Any,
         **kwargs: Any,
     ) -> None:
-        self._log(args, state, metrics, kwargs.get("model"))
+        try:
+            self._log(args, state, metrics, _evaluation_mode(metrics) or "test", kwargs.get("model"))
+        finally:
+            self._is_evaluating = False
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        folder = _checkpoint_folder(args, state, state.global_step)
-        is_best = Path(state.best_model_checkpoint or "").name == folder.name
-        self.run.log_checkpoint(folder, state.global_step, epoch=_epoch(state), best=is_best)
+        step = state.global_step
+        self._log_checkpoint(args, step, epoch=_epoch(state), best=_best_step(state) == step)
+        self._lazy_run.note_weights(kwargs.get("model"), step)
         self._saved_at = time.time()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        self._is_training = False
-        if self._was_terminated and state.global_step < state.max_steps:
-            self._log_unannounced_checkpoint(args, state)
-            self._close("interrupted")
-        elif not self._is_in_block:
-            self._close()
+        self._lazy_run.is_training = False
+        was_preempted = self._was_terminated and state.global_step < state.max_steps
+        try:
+            best = _best_step(state) if args.load_best_model_at_end else None
+            self._lazy_run.note_weights(kwargs.get("model"), state.global_step if best is None else best)
+            if was_preempted:
+                self._log_unannounced_checkpoint(args, state)
+        finally:
+            if was_preempted or not self._is_in_block:
+                self._close("interrupted" if was_preempted else "finished")
+
+    def _trial(self, state: TrainerState) -> str | None:
+        """The folder of a hyperparameter search's trial, in `output_dir`."""
+        if state.is_hyper_param_search and state.is_world_process_zero and (trainer := self._trainer):
+            return state.trial_name or Path(trainer._get_output_dir(trainer._trial)).name
+        return state.trial_name
 
     def _notice_sigterm(self) -> None:
         """With `enable_jit_checkpoint` the trainer answers SIGTERM itself, and then ends as if it were done."""
@@ -133,45 +178,101 @@ class HooklineCallback(TrainerCallback):
     def _log_unannounced_checkpoint(self, args: TrainingArguments, state: TrainerState) -> None:
         """That answer saves without calling `on_save`, at most one step before it stops."""
         for step in (state.global_step - 1, state.global_step):
-            folder = _checkpoint_folder(args, state, step)
-            if (file := folder / "trainer_state.json").exists() and file.stat().st_mtime > self._saved_at:
-                self.run.log_checkpoint(folder, step)
+            file = self._checkpoint_folder(step) / "trainer_state.json"
+            if file.exists() and file.stat().st_mtime > self._saved_at:
+                self._log_checkpoint(args, step)
 
-    def _log(self, args: TrainingArguments, state: TrainerState, logs: Mapping[str, Any], model: Any) -> None:
-        # `train_loss` is the mean of the whole run, and comes at the step of the last `loss`.
-        values = {"mean_loss" if k == "train_loss" else k: v for k, v in logs.items() if k != "epoch"}
-        if self._is_watching:
-            values.pop("learning_rate", None)
-        if not self._lazy_run.is_open:
-            self._lazy_run.open_for_evaluation(_output_dir(args), _config(args, model))
-        self.run.log(tagged(values, "train"), state.global_step, epoch=_epoch(state))
-        if not (self._is_training or self._is_in_block):
-            self._close()
+    def _checkpoint_folder(self, step: int) -> Path:
+        return self._checkpoint_dir / f"{PREFIX_CHECKPOINT_DIR}-{step}"
+
+    def _log_checkpoint(self, args: TrainingArguments, step: int, **labels: Any) -> None:
+        folder = self._checkpoint_folder(step)
+        ranks = range(1, args.world_size) if self.run.id and not args.save_only_model else ()
+        self._shared_folder.hold(
+            (folder / f"rng_state_{rank}.pth" for rank in ranks),
+            functools.partial(self.run.log_checkpoint, folder, step, **labels),
+        )
+
+    def _log_summary(
+        self, args: TrainingArguments, state: TrainerState, values: Mapping[str, Any], model: Any
+    ) -> None:
+        self._is_evaluating = False
+        self._shared_folder.wait()  # next, the trainer may delete all checkpoints but the best
+        if state.global_step > self._first_step:  # a resume with nothing left to do reports a loss of 0
+            # `train_loss` is the mean of the whole run, and comes at the step of the last `loss`.
+            values = {"mean_loss" if name == "train_loss" else name: value for name, value in values.items()}
+            self._log(args, state, values, "train", model)
+
+    def _log(
+        self, args: TrainingArguments, state: TrainerState, values: Mapping[str, Any], mode: str, model: Any
+    ) -> None:
+        run, step = self._lazy_run, state.global_step
+        if not run.is_training:
+            step = run.open_for_evaluation(_job(args, state, model), step)
+            mode = "val" if mode == "train" and step < run.run.step else mode  # it is about an earlier model
+        try:
+            is_score = mode != "train" and (self._is_evaluating or not run.is_training)
+            row = run.naming.evaluation(values, mode) if is_score else run.naming.tagged(values, mode)
+            run.log(row, step, mode, _epoch(state) if step == state.global_step else None)
+        finally:
+            if not (run.is_training or self._is_in_block):
+                self._close()
 
     def _close(self, status: Status = "finished", error: BaseException | None = None) -> None:
-        if self._is_training and status == "finished":
-            # An exception was caught. At a prompt or in a notebook, it is still there to be seen.
-            error = getattr(sys, "last_value", None) or HooklineError("training stopped before its end")
-            status = exits.status_of(error)
-        self._is_training = False
-        exits.release(self._close)
+        if self._lazy_run.is_training and status == "finished":
+            status, error = "failed", HooklineError("training stopped before its end")
+        self._shared_folder.wait()
         self._lazy_run.close(status, error)
 
 
-def _output_dir(args: TrainingArguments) -> str:
-    return args.output_dir or "."
+@around(Trainer, "train")
+def _train(
+    train: Callable[..., Any], trainer: Trainer, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """The trainer tells no callback of its checkpoint's path before loading it, of its trial, or of an exception."""
+    ours = [each for each in trainer.callback_handler.callbacks if isinstance(each, HooklineCallback)]
+    loaded = str(resume_from_checkpoint) if isinstance(resume_from_checkpoint, str | Path) else None
+    if ours and is_reference(loaded):
+        resume_from_checkpoint = str(fetch_reference(resume_from_checkpoint))
+    for callback in ours:
+        callback._trainer, callback._loaded = trainer, loaded
+    try:
+        return train(trainer, resume_from_checkpoint, *args, **kwargs)
+    except BaseException as error:
+        for callback in ours:
+            if callback._lazy_run.is_training:
+                with callback._lazy_run.drops.guard("status", "the end of the run"):
+                    callback._close(exits.status_of(error), error)
+        raise
+    finally:
+        for callback in ours:
+            callback._trainer = callback._loaded = None
 
 
-def _checkpoint_folder(args: TrainingArguments, state: TrainerState, step: int) -> Path:
-    return Path(_output_dir(args), state.trial_name or "", f"{PREFIX_CHECKPOINT_DIR}-{step}")
+def _job(args: TrainingArguments, state: TrainerState, model: Any) -> Job:
+    name = args.run_name if args.run_name != args.output_dir else None  # that is version 4's default
+    return Job(args.output_dir or ".", model, functools.partial(_config, args, state, model), name)
+
+
+def _evaluation_mode(row: Iterable[Any]) -> str | None:
+    """`val` or `test`, if one of the row's names says so."""
+    modes = (to_tag(str(name)).partition("/")[0] for name in row)
+    return next((mode for mode in modes if mode in ("val", "test")), None)
+
+
+def _best_step(state: TrainerState) -> int | None:
+    number = str(state.best_model_checkpoint).rpartition("-")[2]
+    return int(number) if number.isdecimal() else None
 
 
 def _epoch(state: TrainerState) -> int | None:
-    return math.ceil(state.epoch) if state.epoch else None
+    return math.ceil(state.epoch) if state.epoch and math.isfinite(state.epoch) else None
 
 
-def _config(args: TrainingArguments, model: Any) -> dict[str, Any]:
+def _config(args: TrainingArguments, state: TrainerState, model: Any) -> dict[str, Any]:
     config: dict[str, Any] = args.to_dict()
     if hasattr(getattr(model, "config", None), "to_dict"):
         config["model"] = model.config.to_dict()
+    if state.trial_params:
+        config["trial"] = state.trial_params
     return config

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 STEPS_PER_EPOCH = 4
 VAL_LOSSES = [0.75, 0.25, 0.5, 0.625]
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
 class Model(LightningModule):
@@ -50,5 +51,4 @@ class Model(LightningModule):
 
 
 def trainer(*callbacks, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return Trainer(callbacks=list(callbacks), **{"max_epochs": 3, "accelerator": "cpu"} | quiet | options)
+    return Trainer(callbacks=list(callbacks), **{"max_epochs": 3} | QUIET | options)

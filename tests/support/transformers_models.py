@@ -1,9 +1,10 @@
-"""A tiny BERT built from a config. As a program, it ends its training in each way that ends a process."""
+"""A tiny BERT built from a config. As a program, it ends its training in each way, and trains on two ranks."""
 
 import gc
 import os
 import signal
 import sys
+import time
 
 import torch
 from transformers import (
@@ -14,7 +15,10 @@ from transformers import (
     TrainingArguments,
 )
 
+from loggers import StoreBackend
+from loggers.adapters.accelerate import HooklineTracker
 from loggers.adapters.transformers import HooklineCallback
+from tests.support import accelerate_loop
 
 SCORES = [0.25, 0.75, 0.5, 0.125]
 
@@ -90,7 +94,23 @@ def suffer(name):
 def be_rank(rank, port):
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
-    trainer(HooklineCallback(), output_dir="ranks", ddp_backend="gloo").train()
+    save = torch.save
+
+    def save_late(value, path, **options):
+        time.sleep(0.2)
+        save(value, path, **options)
+
+    if rank == "1":
+        torch.save = save_late
+    store = StoreBackend(store="store", checkpoints="all")
+    callback = HooklineCallback(backends=[store], delivery="inline")
+    trainer(callback, output_dir="ranks", ddp_backend="gloo").train()
+    tracker = HooklineTracker("accelerated", [store], delivery="inline")
+
+    def log(accelerator, step, loss):
+        tracker.run.log_text("rank", rank, step)
+
+    accelerate_loop.train(tracker, folder="states", steps=8, log=log)
 
 
 def main(port):

@@ -1,8 +1,10 @@
+import os
 import pickle
 import signal
 from pathlib import Path
 
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
@@ -12,7 +14,7 @@ from loggers import ArgumentError, HooklineError, StoreBackend, pull_checkpoint,
 from loggers.adapters.lightning import HooklineCallback
 from loggers.journal.folder import find_runs
 from loggers.testing import MemoryBackend
-from tests.support.lightning_models import Model, trainer
+from tests.support.lightning_models import QUIET, Model, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -84,6 +86,7 @@ def test_checkpoints_that_are_still_being_written_are_left_out_with_a_notice(cap
     ],
     ids=["exception", "ctrl-c", "sigterm"],
 )
+@pytest.mark.skipif(not hasattr(ModelCheckpoint(), "save_on_exception"), reason="an older Lightning")
 def test_the_status_is_true_and_a_checkpoint_saved_on_the_way_out_is_kept(mishap, raised, status):
     model, saver = Model(), ModelCheckpoint("saved", save_on_exception=True)
     model.mishaps[6] = mishap
@@ -116,10 +119,16 @@ def test_a_checkpoint_from_before_the_callback_starts_a_run_at_its_step():
     assert read_run("work").scalars("learning_rate")[0] == [5, 6, 7, 8]
 
 
-def test_testing_the_best_checkpoint_adds_to_the_run_and_supersedes_nothing():
-    model, both = Model(), trainer(HooklineCallback("work"), ModelCheckpoint(monitor="val_loss"))
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("is_reloaded", [False, True])
+def test_testing_the_best_checkpoint_adds_to_the_run_and_supersedes_nothing(weights_only, is_reloaded):
+    saver = ModelCheckpoint(monitor="val_loss", save_weights_only=weights_only)
+    model, both = Model(), trainer(HooklineCallback("work"), saver)
     both.fit(model)
-    both.test(model, ckpt_path="best", verbose=False)
+    if is_reloaded:
+        both.test(Model.load_from_checkpoint(saver.best_model_path), verbose=False)
+    else:
+        both.test(model, ckpt_path="best", verbose=False)
 
     record = read_run("work")
     assert curve(record, "test/acc") == {8: 0.5}
@@ -137,18 +146,137 @@ def test_testing_after_a_failure_leaves_the_run_failed():
 
 def test_a_second_model_gets_a_run_of_its_own():
     callback = HooklineCallback("work")
-    for _ in range(2):
-        trainer(callback, max_epochs=1).fit(Model())
+    paths = {}
+    for rate, epochs in [(0.1, 1), (0.2, 2)]:
+        model = Model(rate)
+        trainer(callback).test(model, verbose=False)
+        trainer(callback, max_epochs=epochs).fit(model)
+        trainer(callback).test(model, verbose=False)
+        paths[rate, 4 * epochs] = callback.run.path
+
     assert len(find_runs("work")) == 2
+    for (rate, steps), path in paths.items():
+        record = read_run(path)
+        assert (record.config, record.scalars("test/acc")[0]) == ({"lr": rate}, [0, steps])
     pickle.dumps(callback)
 
 
-def test_accumulated_batches_make_one_step():
+def test_validating_an_old_checkpoint_later_replaces_nothing(caplog):
+    class Harsher(Model):
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({"val_loss": 9.0, "train_loss": 8.0})
+
     model = Model()
-    trainer(HooklineCallback("work"), accumulate_grad_batches=2).fit(model)
-    for tag in ("train/loss", "learning_rate/head"):
-        assert curve(read_run("work"), tag) == {step: row[tag] for step, row in model.used.items()}
-    assert read_run("work").last_step == 6
+    model.mishaps[11] = fail
+    with pytest.raises(RuntimeError):
+        trainer(HooklineCallback("work"), ModelCheckpoint("saved", "{step}", save_top_k=-1)).fit(model)
+    trainer(HooklineCallback("work")).validate(Harsher(), ckpt_path="saved/step=4.ckpt", verbose=False)
+
+    record = read_run("work")
+    assert (len(find_runs("work")), record.status) == (1, "failed")
+    assert curve(record, "train/loss") == {step: row["train/loss"] for step, row in model.used.items()}
+    assert curve(record, "val/loss") == {4: 0.75, 8: 0.25}
+    assert (curve(record, "val/repeat_2/loss"), curve(record, "val/repeat_2/train_loss")) == ({4: 9}, {4: 8})
+    assert "val/repeat_2/loss" in caplog.text
+
+
+def test_a_requeue_saves_at_once_and_the_next_job_continues_the_run(monkeypatch, tmp_path):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text('#!/bin/sh\necho "$@" > requeued\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    slurm = {"JOB_ID": "7", "NTASKS": "1", "JOB_NAME": "job", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    for name, value in (slurm | {"NODELIST": "localhost"}).items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    statuses, first, second = [], Model(), Model()
+    first.mishaps = {
+        5: lambda: signal.raise_signal(signal.SIGUSR1),
+        6: lambda: statuses.append(read_run("work").status),
+        7: lambda: signal.raise_signal(signal.SIGTERM),
+    }
+    with pytest.raises(SystemExit):
+        trainer(HooklineCallback("work"), enable_checkpointing=False).fit(first)
+
+    record = read_run("work")
+    assert Path("requeued").read_text() == "requeue 7\n"
+    assert (statuses, record.status, record.last_step) == (["running"], "interrupted", 7)
+    assert [(each.name, each.step, each.tags) for each in record.checkpoints] == [
+        ("hpc_ckpt_1.ckpt", 4, ["last"])
+    ]
+
+    trainer(HooklineCallback("work"), enable_checkpointing=False).fit(second)
+    record = read_run("work")
+    assert (len(find_runs("work")), record.status, min(second.used)) == (1, "finished", 5)
+    assert record.scalars("train/loss")[0] == list(range(1, max(second.used) + 1))
+
+
+def test_an_optimizer_that_is_only_a_wrapper_has_its_rate_recorded():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.defaults = inner, inner.defaults
+            self.param_groups, self.state = inner.param_groups, inner.state
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+        def zero_grad(self):
+            self.inner.zero_grad()
+
+    class Wrapped(Model):
+        def configure_optimizers(self):
+            return Wrapper(super().configure_optimizers()[0][0])
+
+    model = Wrapped()
+    trainer(HooklineCallback("work"), max_epochs=1, enable_checkpointing=False).fit(model)
+    used = {step: row["learning_rate/head"] for step, row in model.used.items()}
+    assert curve(read_run("work"), "learning_rate/head") == used
+
+
+def test_the_separate_pytorch_lightning_package_works_too():
+    class Twin(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            self.log("loss", float(self.global_step))
+            if self.global_step == 5:
+                signal.raise_signal(signal.SIGTERM)
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    twin = pytorch_lightning.Trainer(callbacks=HooklineCallback("work"), max_epochs=2, **QUIET)
+    with pytest.raises(SystemExit):
+        twin.fit(Twin(), Model().train_dataloader())
+
+    record = read_run("work")
+    assert curve(record, "train/loss") == {step: step - 1 for step in range(1, 7)}
+    assert curve(record, "learning_rate") == dict.fromkeys(range(1, 7), 0.5)
+    assert (record.status, [each.step for each in record.checkpoints]) == ("interrupted", [4])
+
+
+def test_accumulated_batches_make_one_step_with_their_mean():
+    class Counting(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("index", float(batch_idx))
+            if batch_idx == 1:
+                self.log("rare", 7.0)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.log("late", float(batch_idx))
+
+    model, memory = Counting(), MemoryBackend()
+    trainer(HooklineCallback("work", [memory]), accumulate_grad_batches=3, max_epochs=2).fit(model)
+
+    points = memory.points
+    assert points["train/index"] == points["train/late"] == [(1, 1.0), (2, 3.0), (3, 1.0), (4, 3.0)]
+    assert points["train/rare"] == [(1, 7.0), (3, 7.0)]
+    assert points["learning_rate/head"] == [
+        (step, row["learning_rate/head"]) for step, row in model.used.items()
+    ]
 
 
 @pytest.mark.parametrize("log_every_n_steps", [1, 50])
@@ -205,7 +333,10 @@ def test_two_optimizers_get_a_curve_each():
 def test_other_loggers_go_on_as_before():
     logger = CSVLogger("csv")
     fitted = trainer(HooklineCallback("work"), LearningRateMonitor(), logger=logger, log_every_n_steps=2)
-    fitted.fit(Model())
+    fitted.fit(model := Model())
+    used = {step: row["learning_rate/head"] for step, row in model.used.items()}
+    assert curve(read_run("work"), "learning_rate/head") == used
+    assert "learning_rate/lr-SGD/head" in read_run("work").keys()
     assert fitted.loggers == [logger]
     assert "train_loss" in Path("csv/lightning_logs/version_0/metrics.csv").read_text()
     assert Path(fitted.checkpoint_callback.best_model_path).is_relative_to("csv")
@@ -221,6 +352,7 @@ def test_code_that_uses_a_logger_if_there_is_one_is_told_and_not_stopped(caplog)
     assert (read_run("work").status, caplog.text.count("records nothing")) == ("finished", 1)
 
 
+@pytest.mark.slow
 def test_of_two_ranks_only_the_first_writes(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     trainer(HooklineCallback("work"), strategy="ddp_spawn", devices=2).fit(Model())
@@ -240,3 +372,10 @@ def test_mistakes_are_refused_when_the_callback_is_made():
         HooklineCallback("work", resume=True)
     with pytest.raises(HooklineError, match="no run yet"):
         HooklineCallback("work").run.log_text("note", "early")
+
+
+def test_a_run_that_cannot_start_stops_the_fit_before_its_first_step():
+    Path("taken").touch()
+    with pytest.raises(ArgumentError, match="cannot be written"):
+        trainer(HooklineCallback("taken")).fit(model := Model())
+    assert not model.used

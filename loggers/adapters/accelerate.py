@@ -1,0 +1,298 @@
+"""Accelerate: `Accelerator(log_with=HooklineTracker(...))`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from accelerate import Accelerator  # type: ignore[import-untyped]
+from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+
+from loggers.adapters.interception import around, never_raises
+from loggers.adapters.lazy_run import Job, LazyRun
+from loggers.adapters.shared_folder import SharedFolder
+from loggers.backends.base import Backend
+from loggers.run import Run, StrPath
+from loggers.run.watcher import MAX_UNLOGGED_STEPS
+from loggers.store import fetch_reference, is_reference
+
+if TYPE_CHECKING:
+    GeneralTracker = object  # it has no annotations
+else:
+    from accelerate.tracking import GeneralTracker
+
+__all__ = ["HooklineTracker"]
+
+_STATE_FILE = "hookline.json"
+_started: weakref.WeakSet[HooklineTracker] = weakref.WeakSet()
+
+
+class _Steps:
+    """Follows the script's step numbers, and counts the optimizers' steps in between."""
+
+    def __init__(self, step: int = 0, updates: int = 0) -> None:
+        self.logged = step
+        """The step of the newest row."""
+        self._updates_then = self._earlier_updates = updates
+        self._counts: Counter[int] = Counter()
+
+    def count(self, optimizer: Any) -> None:
+        self._counts[id(optimizer)] += 1
+
+    @property
+    def updates(self) -> int:
+        """Since the run began. Of several optimizers, the one that steps least."""
+        return self._earlier_updates + min(self._counts.values(), default=0)
+
+    @property
+    def current(self) -> int:
+        return self.logged + max(0, self.updates - self._updates_then)
+
+    def place(self, step: int | None) -> int:
+        """Counting from 0 lags by one. What lags by more, such as an epoch, cannot order the LRs and checkpoints."""
+        try:
+            return self.current if step is None or step < self.updates - 1 else step
+        except TypeError:
+            return step or 0  # the run says what is wrong with it, and keeps the row
+
+    def move_to(self, step: int) -> None:
+        self.logged, self._updates_then = step, self.updates
+
+
+@never_raises
+class HooklineTracker(GeneralTracker):
+    """Records `accelerator.log`, the config, the LR and momentum of prepared optimizers, and `save_state` folders.
+
+    `work_dir` defaults to the accelerator's `logging_dir` or `project_dir`, and `name` to the project's name.
+    With `fork=True`, `load_state` starts a new run. Other arguments are those of `Run`.
+
+    The run opens at its first use, since `load_state` may come before that.
+    """
+
+    name = "hookline"
+    requires_logging_directory = False
+
+    def __init__(
+        self, work_dir: StrPath | None = None, backends: Iterable[str | Backend] = (), **options: Any
+    ) -> None:
+        self._lazy_run = LazyRun(work_dir, backends, options)
+        self._shared_folder = SharedFolder()
+        self._accelerator: Any = None
+        self._project: str | None = None
+        self._config: Any = None
+        self._reset()
+
+    def _reset(self, saved: Mapping[str, Any] | None = None, checkpoint: str | None = None) -> None:
+        self._checkpoint = checkpoint
+        self._is_evaluating = False
+        self._saved = saved
+        """What `load_state` has read, until training goes on from it."""
+        self._steps = _Steps(saved.get("step", 0), saved.get("updates", 0)) if saved else _Steps()
+        self._watched = 0
+
+    @property
+    def run(self) -> Run:
+        """For images, text and files. Afterwards, its `path` leads to the record."""
+        if self in _started:
+            self._open()
+        return self._lazy_run.run
+
+    @property
+    def tracker(self) -> Run:
+        """What `accelerator.get_tracker("hookline", unwrap=True)` returns."""
+        return self.run
+
+    def store_init_configuration(self, values: Any) -> None:
+        self._config = values
+        if self._lazy_run.is_open:
+            self.run.log_config(values)
+
+    def log(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        self._open()
+        run, steps = self._lazy_run, self._steps
+        if not run.is_training:
+            run.log(run.naming.evaluation(values, "val"), steps.place(step), "val")
+            return
+        row = run.naming.tagged(values, "train")
+        if step is None and not steps.updates:
+            step = steps.logged + 1  # no optimizer gives the pace, so rows count on as in `Run.log`
+        if (at := steps.place(step)) is not step and step is not None:
+            row.setdefault("train/script_step", step)
+        if row and all(tag.startswith(("val/", "test/")) for tag in row):
+            run.log(row, at, "val")
+        else:
+            run.log(row, at)
+            steps.move_to(run.run.step)
+
+    def log_images(self, values: Mapping[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        """Takes an image, a list or a batch of them under each name."""
+        run, steps = self.run, self._steps
+        for tag, images in self._lazy_run.naming.tagged(values, "train").items():
+            mode, _, name = tag.partition("/")
+            is_batch = isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4
+            for number, image in enumerate(images if is_batch else [images]):
+                run.log_image(f"{name}/{number}" if is_batch else name, image, steps.place(step), mode=mode)
+
+    def finish(self) -> None:
+        try:
+            if self in _started and self._saved is None:
+                self._open()
+            self._catch_up()
+            self._shared_folder.wait()
+        finally:
+            _started.discard(self)
+            self._reset()
+            self._lazy_run.close()
+
+    def _on_init_trackers(self, accelerator: Accelerator, project: str) -> None:
+        if self in _started:
+            self.finish()
+        self._accelerator, self._project, self._config = accelerator, project, None
+        _started.add(self)
+
+    def _on_backward(self) -> None:
+        if not self._lazy_run.is_training:
+            if self._saved and self._saved.get("run") == self._lazy_run.state_dict().get("run"):
+                self._lazy_run.close("interrupted")  # a roll-back, as after a loss spike
+            self._lazy_run.open_for_training(self._job(), self._saved or {}, self._steps.logged)
+            self._saved = None
+        if self._watched != len(optimizers := self._accelerator._optimizers):
+            self._watched = len(optimizers)
+            self._lazy_run.watch(optimizers)
+
+    def _on_optimizer_step(self, optimizer: AcceleratedOptimizer) -> None:
+        if optimizer.gradient_state.sync_gradients and optimizer in self._accelerator._optimizers:
+            self._on_backward()
+            self._shared_folder.ranks_have_met()
+            if self._steps.current - self._steps.logged >= MAX_UNLOGGED_STEPS // 10:
+                self._catch_up()
+            self._steps.count(optimizer)
+
+    def _on_before_save_state(self) -> None:
+        self._shared_folder.wait()  # the accelerator may be about to delete that folder
+
+    def _on_save_state(self, folder: StrPath) -> None:
+        self._open()
+        self._catch_up()
+        if self._lazy_run.run.id is None:  # another rank
+            return
+        run, step = self._lazy_run, self._steps.logged
+        state = run.state_dict() | {"step": step, "updates": self._steps.updates}
+        Path(folder, _STATE_FILE).write_text(json.dumps(state))
+        if run.is_training:
+            self._shared_folder.hold(
+                (
+                    Path(folder, f"random_states_{rank}.pkl")
+                    for rank in range(1, self._accelerator.num_processes)
+                ),
+                functools.partial(run.run.log_checkpoint, folder, step),
+            )
+
+    def _on_load_state(self, accelerator: Accelerator, folder: str, reference: str | None) -> None:
+        if self._lazy_run.is_open:
+            self._catch_up()
+            self._shared_folder.wait()
+            self._lazy_run.is_training = False
+        updates = _updates_of(accelerator._optimizers)
+        self._reset({"step": updates, "updates": updates}, reference or folder)
+        if (file := Path(folder, _STATE_FILE)).exists():
+            self._reset(json.loads(file.read_bytes()), reference or folder)
+
+    def _job(self) -> Job:
+        accelerator = self._accelerator
+        folder, model = (
+            accelerator.logging_dir or accelerator.project_dir,
+            next(iter(accelerator._models), None),
+        )
+        return Job(
+            folder or ".",
+            model,
+            lambda: self._config,
+            default_name=self._project,
+            checkpoint=self._checkpoint,
+        )
+
+    def _open(self) -> None:
+        """After `load_state`, the script counts as evaluating until it trains."""
+        if self._saved is None:
+            if self in _started:
+                self._on_backward()
+        elif not self._is_evaluating:
+            self._lazy_run.open_for_evaluation(self._job(), self._steps.logged, self._saved)
+            self._is_evaluating = True
+
+    def _catch_up(self) -> None:
+        """Log the LRs of the steps since the newest row."""
+        if self._lazy_run.is_training and (step := self._steps.current) > self._steps.logged:
+            self._lazy_run.log({}, step)
+            self._steps.move_to(step)
+
+
+def _updates_of(optimizers: Iterable[Any]) -> int:
+    """For a folder that was saved without us. Most of torch's optimizers count their steps."""
+    return max((int(state.get("step", 0)) for each in optimizers for state in each.state.values()), default=0)
+
+
+# Accelerate tells a tracker of rows and of the config alone. The rest is heard here.
+
+
+def _ours(trackers: Iterable[Any]) -> list[HooklineTracker]:
+    return [each for each in trackers if isinstance(each, HooklineTracker)]
+
+
+@around(Accelerator, "init_trackers")
+def _init_trackers(
+    init: Callable[..., None], accelerator: Accelerator, project_name: str, *args: Any, **kwargs: Any
+) -> None:
+    for tracker in _ours(accelerator.log_with):
+        tracker._on_init_trackers(accelerator, project_name)
+    init(accelerator, project_name, *args, **kwargs)
+
+
+def _started_by(accelerator: Accelerator) -> list[HooklineTracker]:
+    return [each for each in _started if each._accelerator is accelerator]
+
+
+@around(Accelerator, "backward")
+def _backward(backward: Callable[..., None], accelerator: Accelerator, *args: Any, **kwargs: Any) -> None:
+    for tracker in _started_by(accelerator):
+        tracker._on_backward()
+    return backward(accelerator, *args, **kwargs)
+
+
+@around(AcceleratedOptimizer, "step")
+def _step(step: Callable[..., Any], optimizer: AcceleratedOptimizer, *args: Any, **kwargs: Any) -> Any:
+    for tracker in _started:
+        tracker._on_optimizer_step(optimizer)
+    return step(optimizer, *args, **kwargs)
+
+
+@around(Accelerator, "save_state")
+def _save_state(save: Callable[..., Any], accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
+    for tracker in _started_by(accelerator):
+        tracker._on_before_save_state()
+    folder = save(accelerator, *args, **kwargs)
+    for tracker in _started_by(accelerator):
+        tracker._on_save_state(folder)
+    return folder
+
+
+@around(Accelerator, "load_state")
+def _load_state(
+    load: Callable[..., None], accelerator: Accelerator, input_dir: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if not (trackers := _ours(accelerator.log_with)):
+        return load(accelerator, input_dir, *args, **kwargs)
+    if reference := input_dir if is_reference(input_dir) else None:
+        input_dir = str(fetch_reference(reference))
+    folders: list[str] = []  # with automatic naming, the accelerator chooses
+    with accelerator.register_load_state_pre_hook(lambda _, folder: folders.append(folder)):
+        load(accelerator, input_dir, *args, **kwargs)
+    for tracker in trackers:
+        tracker._on_load_state(accelerator, folders[0], reference)
+    return None

@@ -1,0 +1,70 @@
+"""Gives a trainer's metrics their tags, so that no value replaces a different one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from loggers._util import notices
+from loggers._util.metric_names import Tags, is_schedule, to_tag
+
+# What the trainers measure beside the scores. It differs between two evaluations of the same weights and data.
+_INCIDENTAL = re.compile(r"runtime$|_per_second$|_time$|_delta$|[/_]num_\w*tokens")
+
+
+class Naming:
+    """For one run."""
+
+    def __init__(self) -> None:
+        self.is_watching = False
+        """Whether the plain LR and momentum tags belong to a watched optimizer."""
+        self.scores: dict[int, dict[str, float]] = {}
+        """The evaluations so far, by step and tag."""
+        self._tags = Tags()
+
+    def tagged(self, metrics: Mapping[Any, Any], mode: str) -> dict[str, Any]:
+        """`val_loss` becomes `val/loss`, and `loss` becomes `<mode>/loss`."""
+        values = {str(name): value for name, value in metrics.items()}
+        row = {}
+        for name, tag in self._tags.of_all(values, mode).items():
+            if self.is_watching and tag != name and is_schedule(tag):
+                tag = f"{tag.partition('/')[0]}/{name}"
+            row[tag] = values[name]
+        return row
+
+    def evaluation(self, metrics: Mapping[Any, Any], mode: str) -> dict[str, Any]:
+        """As `tagged`, but a score on the training data, such as `train_loss`, stays out of the training curve."""
+        names = {k: f"{mode}/{k}" if to_tag(str(k), mode).startswith("train/") else k for k in metrics}
+        return self.tagged({names[name]: value for name, value in metrics.items()}, mode)
+
+    def remember(self, row: Mapping[str, Any], step: int) -> None:
+        for tag, value in row.items():
+            if tag.startswith(("val/", "test/")) and isinstance(value, numbers.Real):
+                self.scores.setdefault(step, {})[tag] = float(value)
+
+    def beside_earlier(self, row: Mapping[str, Any], step: int) -> dict[str, Any]:
+        """What an evaluation adds to those at its step. Other results for the same tags go under `repeat_N/`."""
+        earlier, renamed = self.scores.get(step, {}), dict(row)
+        for number in itertools.count(2):
+            if all(_agree(tag, earlier[tag], renamed[tag]) for tag in renamed.keys() & earlier.keys()):
+                break
+            renamed = {tag.replace("/", f"/repeat_{number}/", 1): value for tag, value in row.items()}
+        fresh = {tag: value for tag, value in renamed.items() if tag not in earlier}
+        if fresh and renamed.keys() != row.keys():
+            notices.inform(
+                f"step {step} has other results under these names already, so the new ones are {sorted(fresh)}. "
+                "To tell data sets apart, give their metrics different names."
+            )
+        return fresh
+
+
+def _agree(tag: str, old: float, new: Any) -> bool:
+    if _INCIDENTAL.search(tag):
+        return True
+    if not isinstance(new, numbers.Real):
+        return False
+    return math.isclose(old, new, rel_tol=1e-6) or (math.isnan(old) and math.isnan(new))
