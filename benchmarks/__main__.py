@@ -9,6 +9,9 @@ from benchmarks.common import peers_python
 NAMES = [
     "startup",
     "log_call",
+    "real_step",
+    "wide_rows",
+    "large_inputs",
     "runner_step",
     "overhead",
     "capture",

@@ -1,8 +1,10 @@
 """Logs `work.json` through one peer. Runs in the peers' environment, in the folder that it should fill."""
 
 import json
+import statistics
 import sys
 import time
+import timeit
 from pathlib import Path
 
 BLOCK = 100
@@ -71,19 +73,58 @@ def trackio(uri):
     return lambda row, step: trackio.log(row, step), finish
 
 
-def main(peer, uri, pause):
-    work = json.loads(Path("work.json").read_text())
-    log, finish = {"lightning": lightning, "mmengine": mmengine, "trackio": trackio}[peer](uri)
+def real_step(seconds=0.003):
+    """A training step of about that length on one thread. It leaves the caches as a logging call finds them."""
+    import torch
+
+    torch.set_num_threads(1)
+    linear, relu = torch.nn.Linear, torch.nn.ReLU
+    model = torch.nn.Sequential(linear(256, 256), relu(), linear(256, 256), relu(), linear(256, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+
+    def step():
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+
+    size = 256
+    for _ in range(3):
+        inputs, labels = torch.randn(size, 256), torch.randint(10, (size,))
+        size = round(size * seconds / min(timeit.repeat(step, number=1, repeat=30)))
+    return step
+
+
+def time_after_step(step, log, row, number):
+    step()
+    started = time.perf_counter()
+    log(row, number)
+    return time.perf_counter() - started
+
+
+def time_in_blocks(log, work, pause):
     spent = 0.0
     for first in range(0, len(work), BLOCK):
         started = time.perf_counter()
         for step, row in enumerate(work[first : first + BLOCK], first + 1):
             log(row, step)
         spent += time.perf_counter() - started
-        time.sleep(float(pause))
+        time.sleep(pause)
+    return spent / len(work)
+
+
+def main(peer, uri, pause):
+    """`pause` is the seconds to sleep after each block, or "step" for a real step before each call."""
+    work = json.loads(Path("work.json").read_text())
+    log, finish = {"lightning": lightning, "mmengine": mmengine, "trackio": trackio}[peer](uri)
+    if pause == "step":
+        train = real_step()
+        times = [time_after_step(train, log, row, step) for step, row in enumerate(work, 1)]
+        seconds = statistics.median(times)
+    else:
+        seconds = time_in_blocks(log, work, float(pause))
     logged = time.perf_counter()
     count = finish()
-    result = {"step": spent / len(work), "wait": time.perf_counter() - logged}
+    result = {"step": seconds, "wait": time.perf_counter() - logged}
     if peer == "trackio" and count() != len(work):
         sys.exit(f"trackio holds {count()} rows, not {len(work)}")
     Path("result.json").write_text(json.dumps(result))

@@ -107,6 +107,14 @@ class Plan(BaseEvent, kw_only=True):
     schedule: dict[str, list[float]] = {}
 
 
+class Packed(msgspec.Struct, omit_defaults=True, gc=False):
+    """A wide row's values as a journal or a store holds them: see `journal/packing.py`."""
+
+    layout: str
+    names: bytes = b""
+    data: str = ""
+
+
 class Scalars(BaseEvent, kw_only=True):
     """One row of numbers, measured when `step` training iterations had been made."""
 
@@ -123,6 +131,8 @@ class Scalars(BaseEvent, kw_only=True):
     epoch_steps: int | None = None
     between_steps: bool = False
     """Measured after iteration `step` was over. mmcv shows such a row at `step + 1`, so trackers do."""
+    packed: Packed | None = None
+    """Only in stored lines, in place of `values`. A backend always gets `values`."""
     partial: bool = False
     """Written in the middle of its step, ahead of a checkpoint or an evaluation. A second row completes it."""
 
@@ -240,6 +250,8 @@ class End(BaseEvent, kw_only=True):
     """The highest training step."""
     in_order: bool = False
     """No row came after one of a later step, so the reader of a fork's trunk may stop early."""
+    dropped: int = 0
+    """The sum of the attempt's `Dropped` counts, so that a listing need not search for them."""
 
 
 Event = (

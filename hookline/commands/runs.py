@@ -23,7 +23,7 @@ def runs(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
-    """List runs with their status and undelivered or skipped data."""
+    """List runs with their status and undelivered, skipped or dropped data."""
     from loggers.record.found import Finder
     from loggers.record.places import Place
 
@@ -74,6 +74,10 @@ def _describe(run: FoundRun) -> dict[str, Any]:
         "note": line.note,
         "backlog": dict(owed),
         "skipped": skipped,
+        "dropped": [
+            {"key": each.key, "kind": each.kind, "count": each.count, "reason": each.reason}
+            for each in run.dropped
+        ],
     }
 
 
@@ -116,6 +120,12 @@ def _remarks(row: dict[str, Any]) -> Iterator[str]:
         yield f"failed with {row['error']}"
     if row["note"]:
         yield f"note: {row['note']}"
+    if dropped := row["dropped"]:
+        counts = Counter[str]()
+        for each in dropped:
+            counts[each["kind"]] += each["count"]
+        yield f"{', '.join(f'{count} {kind}' for kind, count in counts.items())} (--json lists every key)"
+        yield from (f"  {each['count']}x {each['reason']}" for each in dropped[:5])
     for name, skipped in row["skipped"].items():
         yield f"{name} skipped {skipped['count']} (--json lists the first 100)"
         yield from (f"  {line}" for line in skipped["first"][:5])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import mmap
 import os
 import time
@@ -17,9 +18,10 @@ import numpy as np
 from loggers._util import notices
 from loggers._util.files import replacing
 from loggers.journal import codec
-from loggers.record.scan import FIRST_VALUE, Scan, Shape
+from loggers.record.packed_columns import PackedColumns
+from loggers.record.scan import FIRST_VALUE, Piece, Scan, Shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _UNUSED_SECONDS = 30 * 24 * 3600
 _WORD = 8
 T = TypeVar("T")
@@ -30,7 +32,8 @@ class _Header(msgspec.Struct):
 
     offset: int
     digest: bytes
-    blocks: list[tuple[Shape, int]]
+    blocks: list[tuple[Shape, list[tuple[int, bool]]]]
+    """For each part, its rows and whether it is packed. A packed part has offsets in place of its values."""
     events: bytes
     problems: list[str]
 
@@ -64,10 +67,19 @@ class Cache:
                 journal, header.offset, {}, codec.decoder.decode_lines(header.events), header.problems
             )
             end += -end % _WORD
-            for shape, rows in header.blocks:
-                block = np.frombuffer(data, np.float64, (FIRST_VALUE + len(shape.tags)) * rows, end)
-                scan.blocks[shape] = [block.reshape(-1, rows)]
-                end += block.nbytes
+            for shape, parts in header.blocks:
+                pieces = scan.blocks[shape] = []
+                for rows, is_packed in parts:
+                    width = FIRST_VALUE + len(shape.schedule) + (1 if is_packed else len(shape.names))
+                    block = np.frombuffer(data, np.float64, width * rows, end).reshape(-1, rows)
+                    end += block.nbytes
+                    if is_packed:
+                        offsets = block[0].astype(np.int64)
+                        pieces.append(
+                            PackedColumns(journal, FIRST_VALUE, len(shape.names), offsets, block[1:])
+                        )
+                    else:
+                        pieces.append(block)
         except (OSError, ValueError, msgspec.DecodeError):
             return None  # absent or damaged, and the journal has it all
         return scan
@@ -108,18 +120,38 @@ class Cache:
 
 
 def _scan_bytes(scan: Scan) -> Iterator[bytes]:
+    parts = {shape: list(_parts(pieces)) for shape, pieces in scan.blocks.items()}
     header = msgspec.msgpack.encode(
         _Header(
             offset=scan.offset,
             digest=digest_to(scan.path, scan.offset),
             blocks=[
-                (shape, sum(piece.shape[1] for piece in pieces)) for shape, pieces in scan.blocks.items()
+                (
+                    shape,
+                    [(sum(piece.shape[1] for piece in part), _is_packed(part[0])) for part in shape_parts],
+                )
+                for shape, shape_parts in parts.items()
             ],
             events=b"".join(map(codec.encode, scan.events)),
             problems=scan.problems,
         )
     )
     yield len(header).to_bytes(_WORD, "little") + header + bytes(-len(header) % _WORD)
-    for pieces in scan.blocks.values():
-        for column in range(len(pieces[0])):
-            yield from (piece[column].tobytes() for piece in pieces)
+    for part in itertools.chain.from_iterable(parts.values()):
+        arrays = [
+            np.vstack([piece.offsets, piece.others]) if isinstance(piece, PackedColumns) else piece
+            for piece in part
+        ]
+        for column in range(len(arrays[0])):
+            yield from (array[column].tobytes() for array in arrays)
+
+
+def _parts(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Pieces in memory are saved as one. Packed ones stay apart, since each is read from the journal whole."""
+    for is_packed, run in itertools.groupby(pieces, _is_packed):
+        alike = list(run)
+        yield from ([piece] for piece in alike) if is_packed else [alike]
+
+
+def _is_packed(piece: Piece) -> bool:
+    return isinstance(piece, PackedColumns)

@@ -34,9 +34,14 @@ def is_writer() -> bool | None:
         return False  # Lightning's launcher sets these two, and no RANK
     if not any(map(_number, _TASK_NUMBERS)):
         return True
+    return False if _had_group() else None
+
+
+def _had_group() -> bool:
+    """torch leaves these two set after `destroy_process_group`."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
-    had_group = getattr(c10d, "_default_pg_init_method", None) is not None  # it outlives the group
-    return False if had_group else None
+    method, backend = getattr(c10d, "_default_pg_init_method", None), getattr(c10d, "_backend", "undefined")
+    return method is not None or backend != "undefined"
 
 
 def _number(variable: str) -> int | None:

@@ -52,7 +52,7 @@ def redact(value: Any, masked: list[str] | None = None) -> Any:
             result = _redact_text(item, known)
         else:
             return item
-        if result != item:
+        if result != item or item == MASK:
             found.append(path)
         return result
 

@@ -78,7 +78,7 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     ignore_last: bool = False
     """Leave out an epoch's last, partial interval."""
     exclude: tuple[str, ...] = ()
-    """Names of values to leave out."""
+    """Values to leave out: names, tags, or shell patterns of either, such as `layers.*`."""
     checkpoints: CheckpointPolicy = None
 
     requires: ClassVar[tuple[str, ...]] = ()

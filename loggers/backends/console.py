@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
+from itertools import islice
 
 from loggers.events import Scalars
+from loggers.journal.packing import WIDEST_PLAIN_ROW
 
 _FIXED_FROM, _FIXED_BELOW = 1e-3, 1e6
+_SHOWN_OF_A_WIDE_ROW = 20
 _MAX_ETA_SECONDS = 1e9
 
 
@@ -27,7 +30,10 @@ class ConsoleLines:
                 fields.append(f"eta: {eta}")
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             fields.append(f"memory: {torch.cuda.max_memory_allocated() >> 20}")
-        if row.values:
+        if len(row.values) > WIDEST_PLAIN_ROW:
+            first = dict(islice(row.values.items(), _SHOWN_OF_A_WIDE_ROW))
+            fields.append(f"{_format_values(first)} and {len(row.values) - len(first):,} more")
+        elif row.values:
             fields.append(_format_values(row.values))
         return f"{self._head(row)}\t{', '.join(fields)}"
 

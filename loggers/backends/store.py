@@ -14,6 +14,7 @@ from loggers.events import (
     FORMAT_VERSION,
     Artifact,
     Checkpoint,
+    Dropped,
     End,
     Event,
     Histogram,
@@ -39,7 +40,8 @@ class StoreBackend(Backend, kw_only=True):
     tags: dict[str, str] = {}
     checkpoints: CheckpointPolicy = "last"
 
-    holds: ClassVar[tuple[type[Event], ...]] = (Text, Image, Histogram, Artifact, Checkpoint)
+    holds: ClassVar[tuple[type[Event], ...]] = (Text, Image, Histogram, Artifact, Checkpoint, Dropped)
+    batch_size: ClassVar[int] = 100_000
     portable: ClassVar[frozenset[str]] = frozenset({"run_name", "tags"})
     environment: ClassVar[Mapping[str, str]] = {"store": STORE_VARIABLE}
     verbatim: ClassVar[bool] = True

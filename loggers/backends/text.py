@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from loggers._util.notices import for_terminal
 from loggers.backends.base import Backend, Context
 from loggers.backends.console import ConsoleLines
 from loggers.events import Config, Event, Gap, Plan, Resume, Scalars, Status, Text
@@ -79,7 +80,7 @@ class TextBackend(Backend, kw_only=True):
     def _show(self, line: str) -> None:
         try:
             if self.console:
-                self.print_line(line)
+                self.print_line(for_terminal(line))
         except (OSError, ValueError) as error:  # a closed pipe must not cost the file its rows
             self._notify(f"the console cannot be written ({type(error).__name__}); {self.path} still is")
 

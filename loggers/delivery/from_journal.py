@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from loggers.backends.base import Backend
 from loggers.delivery.batches import BatchWriter, batches, make_context
 from loggers.delivery.cursor import Cursor, read_cursor, save_cursor
+from loggers.delivery.pace import Pace
 from loggers.delivery.router import Router
 from loggers.errors import BlockedError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
@@ -33,6 +34,7 @@ class Delivery:
         self._backend = backend
         self._notify = notify
         self._retry_at = 0.0
+        self._pace = Pace(notify)
         self._saved = read_cursor(folder, name)
         self._through = self._saved.last_owed(folder, through)
         if self._saved.attempt in self._saved.inline and not self._saved.closed:
@@ -100,6 +102,7 @@ class Delivery:
             if later:
                 cursor.attempt, cursor.offset, cursor.ending, cursor.closed = later[0], 0, None, False
         elif was_live:
+            self._pace.restart()
             return False
         else:
             self._queue(self._end("killed"))
@@ -133,7 +136,9 @@ class Delivery:
             if batch and isinstance(batch[0], Checkpoint):
                 self._send_checkpoint(batch[0])
             else:
+                started = time.monotonic()
                 self._batches.send(batch)
+                self._pace.add(batch, time.monotonic() - started)
         except BlockedError:
             self._rewind()
             raise

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from loggers.backends.base import Backend
 from loggers.delivery.checkpoints import CheckpointChoice
 from loggers.delivery.cursor import Cursor
+from loggers.delivery.exclusion import Exclusion
 from loggers.delivery.step_axis import StepAxis
 from loggers.events import (
     Artifact,
@@ -33,15 +34,18 @@ class Router:
         self._backend = backend
         self._cursor = cursor
         self._notify = notify
+        self._exclusion = Exclusion(backend.exclude)
         self._checkpoints = CheckpointChoice(backend.checkpoints)
 
     def route(self, event: Event) -> list[Event]:
         cursor = self._cursor
         if isinstance(event, Scalars):
-            return self._rows(cursor.windows.add(event, self._backend))
+            return self._rows(cursor.windows.add(self._exclusion.apply(event), self._backend))
         if isinstance(event, Pause):
             return self.release()
-        if isinstance(event, Start | Dropped | End):
+        if isinstance(event, Start | End) or (
+            isinstance(event, Dropped) and Dropped not in self._backend.holds
+        ):
             return []
         if isinstance(event, Plan):
             cursor.windows.total_steps = event.total_steps
@@ -76,8 +80,8 @@ class Router:
     def _rows(self, rows: list[Scalars]) -> list[Event]:
         if not rows:
             return []
-        if exclude := self._backend.exclude:
-            rows = [replace(r, values={k: v for k, v in r.values.items() if k not in exclude}) for r in rows]
+        if self._backend.exclude:  # a saved window may be older than the setting
+            rows = list(map(self._exclusion.apply, rows))
         if not self._backend.verbatim:
             repeated: list[str] = []
             rows = [placed for row in rows for placed in self._cursor.axis.place(row, repeated)]

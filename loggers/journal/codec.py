@@ -10,6 +10,8 @@ from loggers._util.jsonable import spell_non_finite
 from loggers.events import Event
 
 _encoder = msgspec.json.Encoder()
+encode_finite = _encoder.encode
+"""Without the newline, for an event that is known to have no NaN or Inf."""
 decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)
 
 

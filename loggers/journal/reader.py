@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -15,11 +17,13 @@ import msgspec
 
 from loggers.errors import FormatError, RunNotFoundError
 from loggers.events import FORMAT_VERSION, End, Event, Scalars, Start, Status
-from loggers.journal.codec import decoder, is_unknown_event
+from loggers.journal.codec import decoder, encode, is_unknown_event
 from loggers.journal.folder import RunFolder, is_safe_name
 from loggers.journal.locks import is_held
+from loggers.journal.packing import DAMAGE, PACKED_MARK, PackedRow, decode_line
 
 CHUNK_BYTES = 256 << 10
+_PACKED_CHUNK_BYTES = 2 << 20
 E = TypeVar("E", bound=Event)
 
 
@@ -28,42 +32,62 @@ class Chunk:
     end: int
     """The offset after the last whole line. A torn line stays unread."""
     events: list[Event] = field(default_factory=list)
+    packed: list[PackedRow] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
-def read_chunk(path: Path, offset: int, size: int = CHUNK_BYTES) -> Chunk:
+def read_chunk(path: Path, offset: int, size: int = CHUNK_BYTES, *, unpack: bool = True) -> Chunk:
+    """Without `unpack`, wide rows go to `packed` instead of `events`."""
     data = _whole_lines(path, offset, size)
     chunk = Chunk(end=offset + len(data))
-    try:
-        chunk.events = decoder.decode_lines(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        first = _count_lines(path, offset) + 1
-        for number, line in enumerate(data.split(b"\n"), first):
-            try:
-                chunk.events += decoder.decode_lines(line)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                if not is_unknown_event(line):
-                    chunk.problems.append(f"{path}, line {number} is damaged and was skipped ({error})")
+    if PACKED_MARK not in data:
+        with contextlib.suppress(*DAMAGE):  # a line is damaged, and is found below
+            chunk.events = decoder.decode_lines(data)
+            return chunk
+    search, lines_before, at = functools.partial(_lines_with, path), None, offset
+    for number, line in enumerate(io.BytesIO(data), 1):
+        try:
+            if not line.isspace():
+                event = decode_line(line, search)
+                if not isinstance(event, PackedRow):
+                    chunk.events.append(event)
+                elif unpack:
+                    chunk.events.append(event.unpacked())
+                else:
+                    chunk.packed.append(event._replace(start=at + event.start))
+        except DAMAGE as error:
+            if not is_unknown_event(line):
+                lines_before = _count_lines(path, offset) if lines_before is None else lines_before
+                chunk.problems.append(
+                    f"{path}, line {lines_before + number} is damaged and was skipped ({error})"
+                )
+        at += len(line)
     return chunk
 
 
-def read_chunks(path: Path, offset: int = 0) -> Iterator[Chunk]:
-    while (chunk := read_chunk(path, offset)).end > offset:
-        offset = chunk.end
+def read_chunks(path: Path, offset: int = 0, *, unpack: bool = True) -> Iterator[Chunk]:
+    size = CHUNK_BYTES
+    while (chunk := read_chunk(path, offset, size, unpack=unpack)).end > offset:
+        offset, size = chunk.end, _PACKED_CHUNK_BYTES if chunk.packed else CHUNK_BYTES
         yield chunk
 
 
 def find_events(path: Path, kind: type[E], offset: int = 0) -> Iterator[E]:
     """The events of one rare kind, found without decoding the rest. `read_chunk` reports damage."""
     marker = f'{{"event":"{kind.__name__.lower()}"'.encode()
+    for line in _lines_with(path, marker, offset):
+        if isinstance(event := _decode_or_none(line[line.index(marker) :]), kind):
+            yield event
+
+
+def _lines_with(path: Path, mark: bytes, offset: int = 0) -> Iterator[bytes]:
     while data := _whole_lines(path, offset, CHUNK_BYTES):
         offset += len(data)
-        at = data.find(marker)
+        at = data.find(mark)
         while at >= 0:
             end = data.index(b"\n", at)
-            if isinstance(event := _decode_or_none(data[at:end]), kind):
-                yield event
-            at = data.find(marker, end)
+            yield data[data.rfind(b"\n", 0, at) + 1 : end]
+            at = data.find(mark, end)
 
 
 def end_of_lines(path: Path) -> int:
@@ -79,6 +103,7 @@ def end_of_lines(path: Path) -> int:
 
 
 def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True) -> Event | None:
+    """A wide row is left packed."""
     with path.open("rb") as file:
         end, window, rest = end_of_lines(path), 4096, b""
         while end > 0:
@@ -95,9 +120,12 @@ def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True)
 def last_rows(path: Path) -> list[Scalars]:
     """The training rows near the end of a journal."""
     start = max(0, end_of_lines(path) - CHUNK_BYTES)
-    events = [*map(_decode_or_none, _whole_lines(path, start, CHUNK_BYTES).split(b"\n"))]
+    lines = _whole_lines(path, start, CHUNK_BYTES).split(b"\n")
+    events = [_unpack_or_none(path, line) for line in lines]
     rows = [event for event in events if isinstance(event, Scalars) and event.mode == "train"]
-    return rows or ([row] if isinstance(row := last_event(path, is_training_row), Scalars) else [])
+    if not rows and (row := last_event(path, is_training_row)):
+        return [each for each in [_unpack_or_none(path, encode(row))] if isinstance(each, Scalars)]
+    return rows
 
 
 def is_training_row(event: Event) -> bool:
@@ -177,6 +205,14 @@ def _count_lines(path: Path, end: int) -> int:
             if (end := end - len(block)) <= 0:
                 break
     return count
+
+
+def _unpack_or_none(path: Path, line: bytes) -> Event | None:
+    try:
+        event = decode_line(line, functools.partial(_lines_with, path))
+    except DAMAGE:
+        return None
+    return event.unpacked() if isinstance(event, PackedRow) else event
 
 
 def _decode_or_none(line: bytes) -> Event | None:

@@ -13,10 +13,11 @@ from loggers._util import notices
 from loggers._util.files import write_whole
 from loggers._util.jsonable import clean
 from loggers.errors import ArgumentError
-from loggers.events import FORMAT_VERSION, Destination, End, Event, Gap, Origin, Scalars, Start
-from loggers.journal.codec import encode
+from loggers.events import FORMAT_VERSION, Destination, Dropped, End, Event, Gap, Origin, Scalars, Start
+from loggers.journal.codec import encode, encode_finite
 from loggers.journal.folder import RUNS, RunFolder
 from loggers.journal.locks import Lock
+from loggers.journal.packing import Packer
 from loggers.journal.reader import end_of_lines, last_event
 
 MAX_UNWRITTEN_BYTES = 8 << 20
@@ -65,6 +66,8 @@ class JournalWriter:
         self._gap: Gap | None = None
         self._furthest: int | None = None
         self._in_order = True
+        self._dropped = 0
+        self._packer = Packer()
         self._steps_held: StepRange = (None, None)
         self._reserve = folder.path / ".reserve"
         try:
@@ -98,17 +101,36 @@ class JournalWriter:
     def append(self, event: Event) -> None:
         """Number the event and write it. It is safe from `kill -9` on return."""
         event.seq = self.seq + 1
-        line = encode(event)
+        line = self._packer.encode(event)
         self.seq += 1
         if type(event) is Scalars:
             if self._furthest is not None and event.step < self._furthest:
                 self._in_order = False
             elif event.mode == "train":
                 self._furthest = event.step
+        elif type(event) is Dropped:
+            self._dropped += event.count
         if self._gap is not None:
             self._hold(self._gap, event, line)
             return
-        written = 0
+        self._write(event, line, 0)
+
+    def append_plain(self, row: Scalars) -> None:
+        """`append` for a narrow training row of finite floats, beyond every earlier step. It skips what it can."""
+        if self._gap is not None:
+            self.append(row)
+            return
+        row.seq = self.seq = self.seq + 1
+        self._furthest = row.step
+        line = encode_finite(row) + b"\n"
+        try:
+            written = os.write(self._fd, line)
+        except OSError:
+            written = 0  # `_write` meets the error again
+        if written < len(line):
+            self._write(row, line, written)
+
+    def _write(self, event: Event, line: bytes, written: int) -> None:
         try:
             while written < len(line):
                 written += os.write(self._fd, line[written:])
@@ -141,6 +163,8 @@ class JournalWriter:
         except OSError:
             return False  # already reported
         self._gap = None
+        if gap.lost:
+            self._packer = Packer()  # the lines with a wide row's names may be among the lost
         gap.time = time.time()
         self.append(gap)
         notices.warn(f"recording again: {gap.describe()}")
@@ -155,6 +179,7 @@ class JournalWriter:
             if not self.recover():
                 self._drop_unwritten()
             end.furthest, end.in_order = self._furthest, self._in_order
+            end.dropped = self._dropped
             self.append(end)
             if self._gap is not None:
                 notices.warn(f"the journal in {self.folder.path} is incomplete: {self._gap.reason}")

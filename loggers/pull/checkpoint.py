@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -138,7 +139,7 @@ def _find_for_folder(
     raise CheckpointNotFoundError(
         "\n".join(misses)
         or f"the run was never sent to {source or 'a store, MLflow or W&B'}. "
-        f"Send it with: hookline sync {folder.path} --to {source or 'store'}"
+        f"Send it with: hookline sync {shlex.quote(str(folder.path))} --to {shlex.quote(source or 'store')}"
     )
 
 

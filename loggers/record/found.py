@@ -14,13 +14,15 @@ from msgspec.structs import replace
 from loggers._util import notices
 from loggers._util.homes import user_folder
 from loggers.errors import FormatError, RunNotFoundError
-from loggers.events import Origin
+from loggers.events import Dropped, End, Origin
 from loggers.journal.attempts import LocalAttempt, read_attempts
 from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import NOTHING, AttemptFacts, History, Line, Span
 from loggers.journal.origins import attempts_at, nearby_places, trusted_places
+from loggers.journal.reader import find_events, last_event
 from loggers.record.places import Copy, Listing, list_folders
 from loggers.store import Store, is_store
+from loggers.store.layout import Attempt
 
 
 class Source(NamedTuple):
@@ -162,6 +164,13 @@ class FoundRun:
         return list({copy.store.url: copy.store for copy in self._own_copies() if copy.store}.values())
 
     @property
+    def dropped(self) -> list[Dropped]:
+        """What its attempts did not keep as it was given."""
+        attempts = (*self.line.attempts, *self.line.guests)
+        copies = (max(self.finder.copies(attempt), key=_fullness) for attempt in attempts)
+        return Dropped.totals(event for copy in copies for event in _dropped_in(copy.attempt))
+
+    @property
     def revision(self) -> str:
         """Changes whenever the run does, or a parent of it that is listed."""
         origin = (self.line.attempts or self.line.guests)[0].origin
@@ -226,6 +235,13 @@ def _copies_at(place: str, run_id: str) -> list[Copy]:
         store = Store(place)
         return [Copy(attempt, store) for attempt in store.attempts(run_id)]
     return [Copy(attempt) for attempt in attempts_at([place], run_id)]
+
+
+def _dropped_in(attempt: AttemptFacts) -> Iterable[Dropped]:
+    if not isinstance(attempt, LocalAttempt):
+        return cast(Attempt, attempt).dropped
+    end = last_event(journal := Path(attempt.journal))
+    return () if isinstance(end, End) and not end.dropped else find_events(journal, Dropped)
 
 
 def _fullness(copy: Copy) -> tuple[bool, int, bool, bool, int]:

@@ -33,7 +33,7 @@ from loggers.events import (
 from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import WHOLE, Span
 from loggers.record.found import FoundRun, Source, run_in
-from loggers.record.scan import EPOCH, FIRST_VALUE, SEQ, STEP, TIME, Floats, Scan, scan_file
+from loggers.record.scan import EPOCH, FIRST_VALUE, SEQ, STEP, TIME, Floats, Piece, Scan, scan_file
 
 TIDY_COLUMNS = ("run", "name", "tag", "step", "epoch", "time", "value")
 _MAX_ROWS = 2.0**38
@@ -59,7 +59,7 @@ class Series:
 class _Column(NamedTuple):
     """Where some of a tag's points lie."""
 
-    pieces: Sequence[Floats]
+    pieces: Sequence[Piece]
     number: int
     span: Span
     rank: float

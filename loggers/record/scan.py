@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import defaultdict
@@ -16,13 +17,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loggers.events import Event, Pause, Scalars
-from loggers.journal.reader import is_training_row, read_chunks
+from loggers.journal import reader
+from loggers.journal.packing import PackedRow
+from loggers.journal.reader import is_training_row
+from loggers.record.packed_columns import PackedColumns
 
 Floats = NDArray[np.float64]
+Piece = Floats | PackedColumns
 
 SEQ, STEP, EPOCH, TIME, FIRST_VALUE = range(5)
 """A block's columns. Its shape's tags follow the first four."""
 
+_PACKED_IN_MEMORY_BYTES = 16 << 20
+"""Wide rows that lie beyond this in their journal are left there."""
+read_chunks = functools.partial(reader.read_chunks, unpack=False)
 _position = attrgetter("seq", "step", "epoch", "time")
 
 
@@ -42,7 +50,7 @@ class Shape(NamedTuple):
 class Scan:
     path: Path
     offset: int = 0
-    blocks: dict[Shape, list[Floats]] = field(default_factory=dict)
+    blocks: dict[Shape, list[Piece]] = field(default_factory=dict)
     """Pieces indexed by [column, row]. A piece is never changed, so readers may keep it."""
     events: list[Event] = field(default_factory=list)
     """Whatever is not a row of numbers."""
@@ -52,9 +60,11 @@ class Scan:
         """Read what is new. False if the monotonic clock passed `deadline`, or training `until_step`, first."""
         for chunk in read_chunks(self.path, self.offset):
             self._add(chunk.events)
+            self._add_packed(chunk.packed)
             self.problems += chunk.problems
             self.offset = chunk.end
-            newest = next(filter(is_training_row, reversed(chunk.events)), None)
+            rows = chain(reversed(chunk.events), (each.row for each in reversed(chunk.packed)))
+            newest = next(filter(is_training_row, rows), None)
             if time.monotonic() > deadline or getattr(newest, "step", 0) > until_step:
                 return False
         return True
@@ -69,6 +79,23 @@ class Scan:
         for rows in groups.values():
             shape = Shape(rows[0].mode, tuple(rows[0].values), tuple(rows[0].schedule))
             _append(self.blocks.setdefault(shape, []), _columns(rows, shape))
+
+    def _add_packed(self, packed: Sequence[PackedRow]) -> None:
+        groups: dict[object, list[PackedRow]] = defaultdict(list)
+        for each in packed:
+            groups[id(each.names), each.row.mode, *each.row.schedule].append(each)  # spares hashing the names
+        for group in groups.values():
+            rows, width = [each.row for each in group], len(group[0].names)
+            shape = Shape(rows[0].mode, group[0].names, tuple(rows[0].schedule))
+            others = _columns(rows, shape._replace(names=()))
+            piece: Piece
+            if group[0].start < _PACKED_IN_MEMORY_BYTES:
+                values = np.frombuffer(b"".join(each.data for each in group), "<f8").reshape(-1, width)
+                piece = np.vstack([others[:FIRST_VALUE], values.T, others[FIRST_VALUE:]])
+            else:
+                offsets = np.array([each.start for each in group], np.int64)
+                piece = PackedColumns(self.path, FIRST_VALUE, width, offsets, others)
+            _append(self.blocks.setdefault(shape, []), piece)
 
 
 def scan_file(path: Path, until_step: float = math.inf) -> Scan:
@@ -91,8 +118,13 @@ def _columns(rows: Sequence[Scalars], shape: Shape) -> Floats:
     return np.concatenate(tables, out=np.empty((sum(map(len, tables)), len(rows))))
 
 
-def _append(pieces: list[Floats], piece: Floats) -> None:
+def _append(pieces: list[Piece], piece: Piece) -> None:
     """A live run adds a few rows at a time. Small pieces are joined so that they stay few."""
-    if pieces and pieces[-1].shape[1] < 1024:
-        piece = np.hstack([pieces.pop(), piece])
+    if pieces and (last := pieces[-1]).shape[1] < 1024:
+        if isinstance(last, PackedColumns) and isinstance(piece, PackedColumns):
+            pieces[-1] = last.followed_by(piece)
+            return
+        if isinstance(last, np.ndarray) and isinstance(piece, np.ndarray) and last.nbytes < 4 << 20:
+            pieces[-1] = np.hstack([last, piece])
+            return
     pieces.append(piece)

@@ -44,8 +44,8 @@ def system_interval(given: bool | float | None) -> float | None:
     return 10.0 if given is True else float(given)
 
 
-def run_tags(given: Mapping[str, Any] | None) -> dict[str, str]:
-    tags = redact(to_plain(given or {}))
+def run_tags(given: Mapping[str, Any] | None, masked: list[str] | None = None) -> dict[str, str]:
+    tags = redact(to_plain(given or {}), masked)
     if not isinstance(tags, dict):
         raise ArgumentError(f"tags must be a mapping, such as {{'kind': 'baseline'}}, not {tags!r}")
     return {key: str(value) for key, value in tags.items()}

@@ -79,6 +79,7 @@ class Attachment(Run):
     ) -> None:
         self._beginning, self._scratch = beginning, scratch
         super().__init__(beginning.folder.work_dir, backends, timeout=timeout, provenance=False)
+        self._decide(must=True)
         self._continuation = None
         self.id = self.id and run_id
 

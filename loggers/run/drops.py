@@ -31,9 +31,7 @@ class Drops:
         self._warnings = 0
         self._flushed_at = time.monotonic()
 
-    def note(
-        self, key: str, message: str, *, kind: DropKind = "dropped", count: int = 1, quiet: bool = False
-    ) -> None:
+    def note(self, key: str, message: str, *, kind: DropKind = "dropped", count: int = 1) -> None:
         """Count a case. `message` names the key, the cause and the fix; it is shown the first time only."""
         if (kind, key) not in self._cases and len(self._cases) >= MAX_KEYS:
             key, message = _OTHERS, f"more than {MAX_KEYS} keys had problems; the rest are counted together"
@@ -45,8 +43,7 @@ class Drops:
         case = Dropped(key=clean(key), kind=kind, reason=redact_text(clean(message)), count=count)
         self._cases[kind, key] = case
         self._write(case)
-        if not quiet:
-            self._warn(case.reason)
+        self._warn(case.reason)
 
     def failed(self, key: str, error: BaseException, what: str | None = None) -> None:
         """Count an error that must not reach training."""

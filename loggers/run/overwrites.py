@@ -57,7 +57,7 @@ class Overwrites:
         self._by_name: dict[tuple[str, str], list[Track]] = defaultdict(list)
         self._size = 0
 
-    def check(self, row: Scalars) -> None:
+    def check(self, row: Scalars) -> Track:
         names = tuple(row.values)
         track = self._tracks.get((row.mode, names))
         is_new = track is None
@@ -70,6 +70,7 @@ class Overwrites:
             if earlier := [each for each in (others if is_new else [track, *others]) if each.has(row.step)]:
                 self._report(row, earlier)
         track.add(row)
+        return track
 
     def _open(self, names: tuple[str, ...], row: Scalars) -> Track:
         if len(self._tracks) >= _MAX_TRACKS or self._size > 2 * MAX_VALUES:

@@ -21,6 +21,7 @@ _MODE_PREFIX = re.compile(r"(train|val|test)/(.+)", re.DOTALL)
 _MAX_STEP = 2**53
 _MAX_SAMPLES = 1e100
 _MAX_CACHED_NAMES = 2 * MAX_VALUES
+_MAX_CACHED_VECTORS = 16
 
 Names = tuple[str, ...]
 
@@ -52,6 +53,7 @@ class RowMaker:
         """An optimizer is watched, so a caller's `learning_rate` or `momentum` is a value like any other."""
         self._layouts: dict[Names, _Layout] = {}
         self._cached_names = 0
+        self._vector_names: dict[Names, Names] = {}
 
     def is_ordinary(self, values: Mapping[str, Any]) -> bool:
         """Whether `values` are floats under names that need no sorting: the usual case, and the quick one."""
@@ -147,6 +149,18 @@ class RowMaker:
             "Log a histogram of them, or fewer.",
             count=len(values),
         )
+
+    def vector_names(self, given: Sequence[str]) -> Names:
+        """Checked once for as long as the caller brings the same ones."""
+        if isinstance(given, str) or len(given) > MAX_VALUES:
+            raise ValueError(f"the names must be a sequence of at most {MAX_VALUES:,} strings")
+        if (names := self._vector_names.get(key := tuple(given))) is None:
+            if repeated := [name for name, count in Counter(map(check_name, key)).items() if count > 1]:
+                raise ValueError(f"the name {repeated[0]!r} comes more than once")
+            if len(self._vector_names) >= _MAX_CACHED_VECTORS:
+                self._vector_names.clear()
+            names = self._vector_names[key] = tuple(map(check_name, key))
+        return names
 
     def text(self, text: str, **key: Any) -> Text:
         """Without secrets. Raises `ValueError` for a text past the limit."""

@@ -19,7 +19,7 @@ from loggers.delivery.backlog import backlog
 from loggers.delivery.cleanup import StagingCleaner
 from loggers.delivery.in_process import InProcessDelivery
 from loggers.errors import HooklineError
-from loggers.events import End, Event, Pause, Scalars
+from loggers.events import Dropped, End, Event, Pause, Scalars
 from loggers.journal import staging
 from loggers.journal.writer import JournalWriter
 from loggers.run.transfers import TransferQueue
@@ -50,6 +50,7 @@ class Session:
         self._lock = threading.RLock()
         self._in_flight: TransferQueue[Event] = TransferQueue()
         self._closed = threading.Event()
+        self._is_closed = False
         self._once = notices.Once()
         self._in_process = {
             name: InProcessDelivery(name, backend, self.folder, self.start)
@@ -78,11 +79,22 @@ class Session:
         with self._lock:
             if self._closed.is_set():
                 self._once.warn("closed", f"a {type(event).__name__} event came after the run was closed")
-            elif transfer is None and not self._in_flight:
+            elif type(event) is Dropped or (transfer is None and not self._in_flight):
                 self._write(event)
             else:
                 self._in_flight.append((event, transfer))
                 self._land(wait=len(self._in_flight) > _MAX_ROWS_IN_FLIGHT)
+
+    def record_plain(self, row: Scalars) -> None:
+        """`record` for the rows that `JournalWriter.append_plain` takes, in the process that owns the run."""
+        with self._lock:
+            if self._in_flight or self._is_closed:
+                self.record(row)
+                return
+            self._writer.append_plain(row)
+            if self._in_process:
+                for destination in self._in_process.values():
+                    destination.deliver(row)
 
     @contextlib.contextmanager
     def destination(self, name: str) -> Iterator[InProcessDelivery]:
@@ -181,6 +193,7 @@ class Session:
         end.time = time.time()
         with self._lock:
             self._land(wait=True)
+            self._is_closed = True
             self._closed.set()
         self._timer.join()
         try:
@@ -205,7 +218,9 @@ class Session:
         except (OSError, HooklineError) as error:
             owed = f"unknown ({notices.describe(error)})"
         if owed:
-            notices.warn(f"not delivered yet: {owed}. To finish, run: {sync_command(self.folder.path)}")
+            notices.warn(
+                f"not delivered yet: {owed}. To finish, run: ", command=sync_command(self.folder.path)
+            )
 
 
 def sync_command(path: Path) -> str:

@@ -7,11 +7,11 @@ import ctypes
 import functools
 import math
 import numbers
+import operator
 import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from loggers._util import notices
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _PYTHON_NUMBERS = frozenset({float, int, bool})
 _FLOATS = frozenset({float})
-_is_on_cpu = attrgetter("is_cpu")
-_form = attrgetter("ndim", "dtype", "device")
+_is_on_cpu = operator.attrgetter("is_cpu")
+_form = operator.attrgetter("ndim", "dtype", "device")
 _RELAXED_CAPTURE_MODE = 2
 _spent: deque[object] = deque()
 """Pinned memory and events that another thread has read. Freeing them calls CUDA, so a logging call does it."""
@@ -216,14 +216,15 @@ def mark_stream(device: torch.device) -> Any:
     return marker
 
 
-def start_transfer(row: Scalars, drops: Drops = _uncounted) -> Transfer | None:
-    """None if the row holds floats only."""
-    if {*map(type, row.values.values()), *map(type, row.schedule.values())} <= _FLOATS:
-        return None
-    transfer = Transfer(row, drops)
-    transfer.add_tensors(row.values)
-    transfer.add_tensors(row.schedule)
-    return transfer
+def start_transfer(
+    row: Scalars, drops: Drops = _uncounted, *, schedule_only: bool = False, into: Transfer | None = None
+) -> Transfer | None:
+    """None if the row holds floats only. `into` is a transfer that has taken the row's values already."""
+    for table in (row.schedule,) if schedule_only else (row.values, row.schedule):
+        if operator.countOf(map(type, table.values()), float) < len(table):
+            into = into or Transfer(row, drops)
+            into.add_tensors(table)
+    return into
 
 
 def fill_from_vector(row: Scalars, names: Sequence[str], vector: Any, drops: Drops) -> Transfer | None:

@@ -20,6 +20,7 @@ from loggers.journal.attempts import COPIED_FACTS, LocalAttempt
 from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import Line, branch_id
 from loggers.journal.locks import Lock
+from loggers.journal.packing import DAMAGE, PackedRow, decode_line
 from loggers.store import layout
 from loggers.store.files import Files
 from loggers.store.layout import Attempt
@@ -111,6 +112,7 @@ def _catch_up(files: Files, attempt: Attempt, index: int, at: _Position, folder:
                 at.segment, at.offset = number, len(data)
         if attempt.status != "running":
             end = End(seq=base + attempt.seq + 1, time=attempt.updated, status=attempt.status)
+            end.dropped = sum(each.count for each in attempt.dropped)
             file.write(codec.encode(end))
         at.written = file.tell()
 
@@ -124,8 +126,9 @@ def read_records(files: Files, attempt: Attempt) -> Iterator[Event]:
     """Without damaged lines, which `verify` reports."""
     for number in segment_numbers(files, attempt):
         for line in files.read(attempt.segment(number)).splitlines():
-            with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-                yield codec.decoder.decode(line)
+            with contextlib.suppress(*DAMAGE):
+                event = decode_line(line)
+                yield event.unpacked() if isinstance(event, PackedRow) else event
 
 
 def _translate(line: bytes, files: Files, run_id: str, base: int, to: RunFolder) -> bytes:

@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-import msgspec
-
 from loggers.errors import FormatError
 from loggers.events import Image
 from loggers.journal import codec
+from loggers.journal.packing import DAMAGE, PackedRow, decode_line
 from loggers.store import layout
 from loggers.store.blobs import digest
 from loggers.store.files import Files
@@ -93,13 +92,13 @@ def _faults_in_records(files: Files, attempt: Attempt) -> Iterator[str]:
         path = attempt.segment(number)
         try:
             lines = files.read(path).splitlines()
-            events = [codec.decoder.decode(line) for line in lines if not codec.is_unknown_event(line)]
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, FormatError) as error:
+            events = [decode_line(line) for line in lines if not codec.is_unknown_event(line)]
+        except DAMAGE as error:
             seq = attempt.seq  # the damage is named here, and need not be named again as a loss
             yield f"{path} is damaged ({error})"
             continue
         for event in events:
-            seq = max(seq, event.seq)
+            seq = max(seq, (event.row if isinstance(event, PackedRow) else event).seq)
             if isinstance(event, Image):
                 sha256 = event.file.removeprefix("media/").removesuffix(".png")
                 if not layout.SHA256.fullmatch(sha256):

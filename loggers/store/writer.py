@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +11,21 @@ import msgspec
 from loggers._util.digest import digest_path, size_of
 from loggers._util.jsonable import merge_configs
 from loggers.errors import FormatError, RejectedError
-from loggers.events import Artifact, Checkpoint, Config, Edit, Event, Image, Plan, Resume, Scalars, Status
+from loggers.events import (
+    Artifact,
+    Checkpoint,
+    Config,
+    Dropped,
+    Edit,
+    Event,
+    Image,
+    Plan,
+    Resume,
+    Scalars,
+    Status,
+)
 from loggers.journal import codec
+from loggers.journal.packing import Packer
 from loggers.journal.reader import is_training_row
 from loggers.store import layout
 from loggers.store.blobs import add_metrics, list_members, put_snapshot
@@ -49,20 +61,21 @@ class AttemptWriter:
             except (msgspec.DecodeError, UnicodeDecodeError) as error:
                 raise FormatError(f"{self._attempt.segment(self._segment)} is damaged ({error})") from error
         self._tail_is_known = True
+        self._packer = Packer()  # a write that failed may have had a wide row's names
 
     def write(self, events: Sequence[Event]) -> None:
         if not self._tail_is_known:
             self._find_tail()
-        new = [event for event in events if event.seq > self._seq]
-        lines = b"".join(codec.encode(self._store_file_of(event)) for event in new)
-        if lines:
+        if new := [self._store_file_of(event) for event in events if event.seq > self._seq]:
             self._tail_is_known = False  # a write that fails may have been stored all the same
+            lines = b"".join(map(self._packer.encode, new))
             if len(self._tail) >= SEGMENT_BYTES:
                 self._segment, self._tail = self._segment + 1, b""
             self._tail, self._seq = self._tail + lines, new[-1].seq
             self._files.write(self._attempt.segment(self._segment), self._tail)
             self._tail_is_known = True
-        attempt = copy.deepcopy(self._attempt)  # after a failure, the same events must count as new
+        # A copy, since after a failure the same events must count as new.
+        attempt = msgspec.structs.replace(self._attempt, last_values=dict(self._attempt.last_values))
         measured = {}
         for event in events:
             if event.seq >= attempt.seq:
@@ -159,6 +172,8 @@ def _summarize(attempt: Attempt, event: Event) -> None:
         case Resume():
             attempt.resumed_step, attempt.parent, attempt.branches = event.step, event.parent, event.branches
             attempt.is_guest &= attempt.origin is None
+        case Dropped():
+            attempt.dropped = Dropped.totals([*attempt.dropped, event])
         case Edit():
             attempt.edit = event
         case Config():
