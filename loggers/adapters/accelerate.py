@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from accelerate import Accelerator  # type: ignore[import-untyped]
-from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 
 from loggers.adapters.interception import around, never_raises
 from loggers.adapters.lazy_run import Job, LazyRun
