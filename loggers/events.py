@@ -37,6 +37,9 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int
     attempt: int = 0
     uid: str = ""
+    name: str = ""
+    branch: str = ""
+    """The id of the accidental branch of `run` that the point lies on, if it does."""
     places: list[str] = []
     """Folders and stores that may hold that attempt."""
     signature: str = ""

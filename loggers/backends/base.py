@@ -58,6 +58,14 @@ class Context:
     """Saves `state` now. Only for use in `open`, before something that cannot be undone."""
     notify: Callable[[str], None] = lambda message: None
     """Warns the user, once per message."""
+    uid: str = ""
+    """Of this attempt. Its number is not unique: several evaluations can start from one checkpoint."""
+    parent: tuple[str, int] | None = None
+    """For a fork, the run and the step that it starts from."""
+    is_guest: bool = False
+    """It only adds values, perhaps beside the trainer. Leave the run's name, config and status as they are."""
+    guard_finished: Callable[[int], None] = lambda last_step: None
+    """Call it in `open`, before you change a run that has finished. It may raise, to open a fork in its place."""
 
 
 class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):

@@ -9,36 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from loggers._util.secrets import redact_text
-from loggers.backends.base import Backend, Context
+from loggers.backends.base import Backend
 from loggers.delivery.cursor import MAX_LISTED, Cursor
 from loggers.errors import FormatError, RejectedError
-from loggers.events import Artifact, Checkpoint, Event, Image, Keyed, Scalars, Start
+from loggers.events import Artifact, Checkpoint, Event, Image, Keyed, Scalars
 from loggers.journal import staging
 from loggers.journal.folder import RunFolder
 
 _IMMUTABLE = frozenset({int, float, str, bool, type(None)})
-
-
-def make_context(
-    folder: RunFolder,
-    starts: Sequence[Start],
-    cursor: Cursor,
-    notify: Callable[[str], None],
-    save_state: Callable[[], None] = lambda: None,
-) -> Context:
-    """`starts` are the headers up to the attempt that is being delivered."""
-    return Context(
-        run_id=starts[-1].run,
-        name=starts[-1].name,
-        started=starts[0].time,
-        attempt=starts[-1].attempt,
-        folder=folder.path,
-        work_dir=folder.work_dir,
-        tags={key: value for start in starts for key, value in start.tags.items()},
-        state=cursor.state,
-        save_state=save_state,
-        notify=notify,
-    )
 
 
 def batches(events: Sequence[Event], size: int) -> Iterator[list[Event]]:

@@ -13,10 +13,10 @@ from loggers._util.jsonable import spell_non_finite
 from loggers.delivery.step_axis import StepAxis
 from loggers.delivery.windows import Windows
 from loggers.errors import FormatError
-from loggers.events import Checkpoint, Destination, Status
+from loggers.events import Checkpoint, Config, Destination, Plan, Provenance, Status
 from loggers.journal.folder import RunFolder, is_safe_name
 
-CURSOR_FORMAT = 1
+CURSOR_FORMAT = 2
 MAX_LISTED = 100
 
 
@@ -45,7 +45,16 @@ class Cursor(msgspec.Struct, kw_only=True):
     """Checkpoints whose upload failed while all else could go on, oldest first."""
     superseded: dict[int, float] = {}
     """By attempt, the last step that survived when this destination joined the run."""
+    is_guest: bool = False
+    """The attempt goes on from another, and has not trained yet."""
+    held: list[Config | Plan | Provenance] = []
+    """A guest's settings, which the backend gets if it trains."""
+    resumed_step: int | None = None
+    branches: dict[int, int] = {}
+    """The attempts that began an accidental branch, and at which step."""
     state: dict[str, Any] = {}
+    state_of: str = ""
+    """The run that `state` is about."""
     skipped: list[str] = []
     skipped_count: int = 0
     added: Destination | None = None
@@ -96,4 +105,8 @@ def read_cursor(folder: RunFolder, name: str) -> Cursor:
 def save_cursor(folder: RunFolder, name: str, cursor: Cursor) -> None:
     path = cursor_path(folder, name)
     path.parent.mkdir(exist_ok=True)
-    write_whole(path, msgspec.json.encode(spell_non_finite(msgspec.to_builtins(cursor))), durable=True)
+    write_whole(
+        path,
+        msgspec.json.encode(spell_non_finite(msgspec.to_builtins(cursor) | {"format": CURSOR_FORMAT})),
+        durable=True,
+    )

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from loggers.backends.base import Backend
-from loggers.delivery.batches import BatchWriter, batches, make_context
+from loggers.delivery.batches import BatchWriter, batches
+from loggers.delivery.connection import Connection
 from loggers.delivery.cursor import Cursor, read_cursor, save_cursor
 from loggers.delivery.pace import Pace
 from loggers.delivery.router import Router
@@ -18,7 +19,7 @@ from loggers.errors import BlockedError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
 from loggers.journal.attempts import surviving_steps
 from loggers.journal.folder import RunFolder
-from loggers.journal.reader import CHUNK_BYTES, end_of_lines, is_live, read_chunk, read_starts
+from loggers.journal.reader import CHUNK_BYTES, end_of_lines, is_live, read_chunk
 
 _UPLOAD_RETRY_SECONDS = 10.0
 
@@ -53,7 +54,9 @@ class Delivery:
         self.outbox: deque[list[Event]] = deque()
         self._router = Router(self._name, self._backend, self.cursor, self._notify)
         self._batches = BatchWriter(self._backend, self._folder, self.cursor, self._notify)
-        self._is_open = False
+        self._connection = Connection(
+            self._folder, self._backend, self.cursor, self._notify, self._save_state
+        )
         self._unsaved = self._has_read_all = False
         self.done = False
 
@@ -130,8 +133,9 @@ class Delivery:
         self._unsaved = True
 
     def _send_next(self) -> None:
-        self._open()
         batch = self.outbox[0]
+        if not self._connection.is_open and (batch or not self.cursor.is_guest):
+            self._connection.open()
         try:
             if batch and isinstance(batch[0], Checkpoint):
                 self._send_checkpoint(batch[0])
@@ -163,26 +167,21 @@ class Delivery:
         else:
             del postponed[:1]
 
-    def _open(self) -> None:
-        if self._is_open:
-            return
-        starts = [start for start in read_starts(self._folder) if start.attempt <= self.cursor.attempt]
-        self._backend.open(make_context(self._folder, starts, self.cursor, self._notify, self._save_state))
-        self._save_state()
-        self._is_open = True
-
     def _save_state(self) -> None:
-        self._saved.state = copy.deepcopy(self.cursor.state)
+        self._saved.state, self._saved.state_of = copy.deepcopy(self.cursor.state), self.cursor.state_of
+        self._saved.branches = dict(self.cursor.branches)
         save_cursor(self._folder, self._name, self._saved)
 
     def _close(self, status: Status) -> None:
-        self._open()
+        connection = self._connection
+        if not (connection.is_open or self.cursor.is_guest):
+            connection.open()
         try:
-            self._backend.close(status)
+            if connection.is_open:
+                connection.close(status)
         except Exception:
             self._rewind()
             raise
-        self._is_open = False
         self.cursor.closed = self._unsaved = True
 
     def _save(self) -> None:

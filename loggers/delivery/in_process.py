@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from loggers._util import notices
 from loggers.backends.base import Backend
-from loggers.delivery.batches import BatchWriter, batches, make_context
+from loggers.delivery.batches import BatchWriter, batches
+from loggers.delivery.connection import Connection
 from loggers.delivery.cursor import Cursor, cursor_path, read_cursor, save_cursor
 from loggers.delivery.router import Router
 from loggers.delivery.step_axis import StepAxis
@@ -48,9 +49,16 @@ class InProcessDelivery:
         self._cursor = cursor = self._saved.cursor if self._saved else Cursor()
         self._router = Router(name, backend, cursor, self._notify)
         self._batches = BatchWriter(backend, folder, cursor, self._notify)
-        self._unopened = make_context(folder, [start], cursor, self._notify) if folder and start else None
+        self._connection = Connection(folder, backend, cursor, self._notify) if folder and start else None
+        if start:
+            cursor.attempt = start.attempt
+            self._router.route(start)
         self._outbox: deque[list[Event]] = deque()
         self._paused_until = 0.0
+
+    @property
+    def _is_unopened(self) -> bool:
+        return self._connection is not None and not self._connection.is_open
 
     def deliver(self, event: Event) -> None:
         backend = self._backend
@@ -66,7 +74,7 @@ class InProcessDelivery:
         else:
             events = self._router.route(event)
         self._cursor.journal_seq = max(self._cursor.journal_seq, event.seq)
-        if events or self._outbox or self._unopened:
+        if events or self._outbox or self._is_unopened:
             self.send(events)
 
     def send(self, events: list[Event]) -> None:
@@ -78,9 +86,8 @@ class InProcessDelivery:
         if (started := time.monotonic()) < self._paused_until:
             return
         try:
-            if self._unopened:
-                self._backend.open(self._unopened)
-                self._unopened = None
+            if self._connection and self._is_unopened and (self._outbox or not self._cursor.is_guest):
+                self._connection.open()
                 self._save()
             has_uploaded = False
             while self._outbox:
@@ -103,12 +110,13 @@ class InProcessDelivery:
         self._paused_until = 0.0
         self.send(self._router.finish(is_final=True))
         self._paused_until = math.inf
-        if self._unopened:
+        if self._is_unopened and (self._outbox or not self._cursor.is_guest):
             return  # it has nothing of this attempt, so `hookline sync` can send it all
         if self._outbox:
             self._cursor.skip("events that came while the tracker was failing")
         try:
-            self._backend.close(end.status)
+            if not self._is_unopened:
+                (self._connection or self._backend).close(end.status)
         except Exception as error:
             self._report(error)
         self._cursor.journal_seq, self._cursor.ending, self._cursor.closed = end.seq, end.status, True
@@ -123,7 +131,7 @@ class InProcessDelivery:
 
     def _report(self, error: Exception) -> None:
         cause, advice = notices.describe(error), ""
-        if self._saved and self._folder and not self._unopened:
+        if self._saved and self._folder and not self._is_unopened:
             self._cursor.skip(f"a write that failed: {cause}")
             command = f"hookline sync {shlex.quote(str(self._folder.path))} --to {self._saved.kind}:copy"
             advice = f" For a whole copy, run: {command}"

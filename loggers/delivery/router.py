@@ -14,6 +14,7 @@ from loggers.delivery.step_axis import StepAxis
 from loggers.events import (
     Artifact,
     Checkpoint,
+    Config,
     Dropped,
     End,
     Event,
@@ -21,6 +22,7 @@ from loggers.events import (
     Pause,
     Plan,
     Provenance,
+    Resume,
     Scalars,
     Start,
 )
@@ -43,6 +45,14 @@ class Router:
             return self._rows(cursor.windows.add(self._exclusion.apply(event), self._backend))
         if isinstance(event, Pause):
             return self.release()
+        if isinstance(event, Start):
+            goes_on = event.origin is not None and event.origin.run == event.run
+            cursor.is_guest, cursor.held = goes_on and not self._backend.verbatim, []
+        if cursor.is_guest and isinstance(event, Resume):
+            return self._begin_training(event)
+        if cursor.is_guest and isinstance(event, Config | Plan | Provenance):
+            cursor.held.append(event)
+            return []
         if isinstance(event, Start | End) or (
             isinstance(event, Dropped) and Dropped not in self._backend.holds
         ):
@@ -52,6 +62,8 @@ class Router:
         if isinstance(event, Provenance) and not self._backend.keeps_diffs:
             event = replace(event, diff="")
         if isinstance(event, Checkpoint):
+            if cursor.is_guest:  # an evaluation may save its model, and the run's last checkpoint stays
+                event = replace(event, tags=[tag for tag in event.tags if tag != "last"])
             return [self.numbered(event)] if self._checkpoints.offer(event, cursor) else []
         if isinstance(event, Artifact) and event.to not in (None, self._name):
             return []
@@ -60,6 +72,15 @@ class Router:
             self._notify(f"cannot hold {kind}s; they stay in the run's folder")
             return []
         return [self.numbered(event)]
+
+    def _begin_training(self, resume: Resume) -> list[Event]:
+        cursor = self._cursor
+        cursor.is_guest, cursor.resumed_step, held, cursor.held = False, resume.step, cursor.held, []
+        if resume.branches:  # to its tracker it is a new run, with nothing to supersede
+            cursor.branches[cursor.attempt], cursor.waiting = resume.step, {}
+        return [
+            routed for event in (*[resume] * (not resume.branches), *held) for routed in self.route(event)
+        ]
 
     def release(self) -> list[Event]:
         """The rows that were only waiting to see whether more would come at their step."""

@@ -73,6 +73,16 @@ def branch_id(run: str, uid: str) -> str:
     return f"{run}.{uid}"
 
 
+def branch_name(first: AttemptFacts, inherited: str) -> str:
+    """A branch that was given no name of its own is called after its work dir."""
+    return (first.name == inherited and first.folder.rpartition("/runs/")[0].rpartition("/")[2]) or first.name
+
+
+def harms_finished(step: float, last_step: float, is_renamed: bool) -> bool:
+    """Whether going on from `step` in another work dir would. Extending a finished run does it no harm."""
+    return is_renamed or step < last_step
+
+
 def recorded_id(run_id: str) -> str:
     """The id under which the attempts of a run, or of an accidental branch of it, are recorded."""
     return run_id.rpartition(".")[0] or run_id
@@ -268,18 +278,20 @@ class History(Generic[A]):
         return line
 
     def _harms_a_finished_run(self, attempt: A, line: Line[A]) -> bool:
-        """By renaming it, or by cutting its curves from another work dir. Extending it does no harm."""
+        """By renaming it, or by cutting its curves from another work dir."""
         names = {attempt.name} if attempt.name not in self._new_names else {it.name for it in line.attempts}
         finished = [each for each in line.attempts if self._status(each) == "finished"]
         if not (
             foreign := [each for each in finished if each.name not in names or each.home != attempt.home]
         ):
             return False
-        if foreign[-1] is line.tip and line.tip.name not in names:
-            return True
         before, after = self._path(line.tip), self._path(attempt)
         return any(
-            after.get(each.uid, -inf) < min(before.get(each.uid, -inf), each.last_step or 0)
+            harms_finished(
+                after.get(each.uid, -inf),
+                min(before.get(each.uid, -inf), each.last_step or 0),
+                is_renamed=each is line.tip and each.name not in names,
+            )
             for each in foreign
         )
 
@@ -290,10 +302,9 @@ class History(Generic[A]):
     def _describe(self, line: Line[A]) -> None:
         tip = line.tip
         line.name, line.status = tip.name, self._status(tip)
-        if line.id != tip.run:
-            trunk = self.parent_of(first := line.attempts[0])
-            if trunk is None or trunk.name == tip.name:  # it only inherited the name
-                line.name = first.folder.rpartition("/runs/")[0].rpartition("/")[2] or tip.name
+        if line.id != tip.run and tip.name == (first := line.attempts[0]).name:
+            trunk = self.parent_of(first) or first.origin
+            line.name = branch_name(first, trunk.name if trunk else "")
         line.tags = {key: v for each in (*line.guests, *line.attempts) for key, v in each.tags.items()}
         for guest in line.guests:
             if edit := guest.edit:

@@ -63,7 +63,7 @@ def plan_beginning(work_dir: Path, name: str | None, resume: ResumeArgument, for
     origin = origin_in(resume, "resume", work_dir)
     if "step" not in resume and (family := read_family(run_folder(work_dir, origin.run))):
         origin = _end_of_line(family, History(family).at(origin) or family[0])
-    return _resumed(work_dir, name, origin, "step" in resume, saved_name=resume.get("name"))
+    return _resumed(work_dir, name, origin, "step" in resume)
 
 
 def _end_of_line(family: list[LocalAttempt], member: LocalAttempt) -> Origin:
@@ -77,15 +77,15 @@ def _resumed(
     origin: Origin,
     knows_its_step: bool,
     when_in_use: Beginning | None = None,
-    saved_name: str | None = None,
 ) -> Beginning:
     """An attempt goes beside the run's folder, as a side, if it must not use that folder's journal and cursors."""
     folder = run_folder(work_dir, origin.run)
     history = History(attempts_at([str(folder.path), *origin.places], origin.run))
-    side, is_renamed = folder.side(new_uid()), False
+    side, saved_name, is_renamed = folder.side(new_uid()), origin.name, False
     if parent := history.at(origin):
         line = history.line_of(parent)
         saved_name = line.name if line.id == line.tip.run else line.tip.name
+        origin = replace(origin, name=saved_name, branch=origin.branch if line.id == origin.run else line.id)
         if line.tip.run_folder.main.path.resolve() == folder.path.resolve():
             folder = line.tip.run_folder
             is_renamed = line.status == "finished" and name not in (None, line.name, line.tip.name)

@@ -24,11 +24,12 @@ ResumeArgument = bool | str | Mapping[str, Any] | None
 ForkArgument = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
-def state_of(start: Start, step: int) -> dict[str, Any]:
+def state_of(start: Start, run_id: str, step: int) -> dict[str, Any]:
     """Plain data for a checkpoint. It says where the run is, for an evaluation or a fork in another place."""
     stores = [each.options["store"] for each in start.destinations if each.backend == "store"]
     places = [start.folder, *stores]
     state = {"run": start.run, "name": start.name, "attempt": start.attempt, "step": step, "uid": start.uid}
+    state |= {} if run_id == start.run else {"branch": run_id}
     return state | {"places": places, "signature": signature_of(places)}
 
 
@@ -38,7 +39,7 @@ def origin_in(state: Mapping[str, Any], argument: str, work_dir: Path | None = N
         origin = msgspec.convert({**state, "step": int(state.get("step", 0))}, Origin, strict=False)
     except (TypeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"{argument} must be a run's state_dict(): {error}") from error
-    if not is_safe_name(origin.run):
+    if not (is_safe_name(origin.run) and is_safe_name(origin.branch or origin.run)):
         raise ArgumentError(f"{argument} must be a run's state_dict(): {origin.run!r} is no run's id")
     places = trusted_places(origin)
     if work_dir is not None and "places" not in state:
@@ -48,7 +49,7 @@ def origin_in(state: Mapping[str, Any], argument: str, work_dir: Path | None = N
 
 def end_of(history: History[Any], line: Line[Any], places: Sequence[str] = ()) -> Origin:
     """The point at which a run stands now."""
-    return _origin_at(line.tip, history.last_step(line) or 0, places)
+    return _origin_at(line.tip, history, history.last_step(line) or 0, places)
 
 
 def fork_origin(fork: ForkArgument, work_dir: Path) -> Origin:
@@ -65,9 +66,10 @@ def fork_origin(fork: ForkArgument, work_dir: Path) -> Origin:
     return _in_store(str(fork)) if is_reference(fork) else _of_file(Path(os.path.abspath(fork)))
 
 
-def _origin_at(attempt: AttemptFacts, step: int, places: Sequence[str]) -> Origin:
+def _origin_at(attempt: AttemptFacts, history: History[Any], step: int, places: Sequence[str]) -> Origin:
     here = [clean(str(attempt.run_folder.path))] if isinstance(attempt, LocalAttempt) else []
-    return Origin(attempt.run, step, attempt.number, attempt.uid, [*here, *places])
+    branch = run_id if (run_id := history.line_of(attempt).id) != attempt.run else ""
+    return Origin(attempt.run, step, attempt.number, attempt.uid, attempt.name, branch, [*here, *places])
 
 
 def _in_store(reference: str) -> Origin:
@@ -76,9 +78,9 @@ def _in_store(reference: str) -> Origin:
     from loggers.store.snapshots import owner_of
 
     store, snapshot = find_reference(reference)
-    attempt = owner_of(snapshot, History(store.attempts(snapshot.run)))
+    attempt = owner_of(snapshot, history := History(store.attempts(snapshot.run)))
     return _origin_at(
-        attempt, snapshot.step, [*filter(os.path.isabs, [attempt.folder]), redact_text(store.url)]
+        attempt, history, snapshot.step, [*filter(os.path.isabs, [attempt.folder]), redact_text(store.url)]
     )
 
 
@@ -95,7 +97,7 @@ def _of_file(path: Path) -> Origin:
         ]
         if found:
             checkpoint, attempt = max(found, key=lambda pair: pair[0].time)
-            return _origin_at(attempt, checkpoint.step, [])
+            return _origin_at(attempt, History(read_family(attempt.run_folder)), checkpoint.step, [])
     raise RunNotFoundError(
         f"fork: no run has logged the checkpoint {path}. Pass the run's state_dict() instead."
     )

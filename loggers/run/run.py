@@ -113,6 +113,7 @@ class Run(Gate):
             if origin := writer.start.origin:
                 session.step = origin.step
                 if origin.run == run._id:
+                    run._id = origin.branch or origin.run
                     run._continuation = Continuation(
                         writer.folder, writer.start, origin, beginning.knows_its_step
                     )
@@ -208,7 +209,7 @@ class Run(Gate):
         if step is None:
             logged = [row.step for row in list(self._newest.values()) if row.mode != "system"]
             step = max([self.step + self._watcher.steps_ahead, *logged])
-        return state_of(self._session.start, int(step))
+        return state_of(self._session.start, self.id or "", int(step))
 
     def watch(self, optimizer: Any, name: str | None = None) -> None:
         """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from loggers.backends.base import Backend, Context
 from loggers.backends.registry import configure, import_path, options_of
-from loggers.delivery.batches import make_context
+from loggers.delivery.connection import Connection
 from loggers.delivery.cursor import Cursor, read_cursor
 from loggers.delivery.from_journal import Delivery
 from loggers.events import Event
@@ -68,7 +68,9 @@ class Rehearsal:
 
     @property
     def context(self) -> Context:
-        return make_context(self._folder, read_starts(self._folder), self.cursor, lambda message: None)
+        return Connection(self._folder, self.backend, self.cursor, lambda message: None).context(
+            read_starts(self._folder)
+        )
 
     def deliver(self) -> None:
         """All that the journal has. An error of the backend's own is not tried again."""

@@ -1,0 +1,111 @@
+"""Opens a backend for the right run, in the right role: as its trainer, as a guest, or for a branch of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from loggers.backends.base import Backend, Context
+from loggers.delivery.cursor import Cursor
+from loggers.events import Start, Status
+from loggers.journal.attempts import facts_of, read_family
+from loggers.journal.folder import RunFolder
+from loggers.journal.lineage import History, branch_id, branch_name, harms_finished
+from loggers.journal.reader import read_starts
+
+
+class _IsBranchError(Exception):
+    """Takes `open` back out of a tracker's run that must stay as it is."""
+
+
+class Connection:
+    """A resumed attempt is a guest until it trains, so one attempt may open its backend twice."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        backend: Backend,
+        cursor: Cursor,
+        notify: Callable[[str], None],
+        save_state: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._folder, self._backend, self._cursor = folder, backend, cursor
+        self._notify, self._save_state = notify, save_state
+        self._context: Context | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._context is not None and self._context.is_guest == self._cursor.is_guest
+
+    def open(self) -> None:
+        if self._context is not None:
+            self.close("finished")
+        starts = [start for start in read_starts(self._folder) if start.attempt <= self._cursor.attempt]
+        starts = starts[-1:] if self._backend.in_process else starts  # it keeps no state between attempts
+        try:
+            self._backend.open(context := self.context(starts))
+        except _IsBranchError:
+            self._cursor.branches[starts[-1].attempt] = self._cursor.resumed_step or 0
+            self._notify("the run has finished there, so this resume is recorded as a fork of it")
+            self._backend.open(context := self.context(starts))
+        self._save_state()
+        self._context = context
+
+    def close(self, status: Status) -> None:
+        context, self._context = self._context, None
+        self._backend.close(self._status_of_host() if context and context.is_guest else status)
+
+    def context(self, starts: Sequence[Start]) -> Context:
+        """`starts` are the headers up to the attempt that is being delivered."""
+        start, cursor = starts[-1], self._cursor
+        context = Context(
+            run_id=start.run,
+            name=start.name,
+            started=starts[0].time,
+            attempt=start.attempt,
+            folder=self._folder.path,
+            work_dir=self._folder.work_dir,
+            tags={key: value for each in starts for key, value in each.tags.items()},
+            state=cursor.state,
+            save_state=self._save_state,
+            notify=self._notify,
+            uid=start.uid,
+            is_guest=cursor.is_guest,
+        )
+        if self._backend.verbatim:  # it keeps the attempts as they are, and its readers sort them out
+            return context
+        context = self._in_its_line(context, starts)
+        if cursor.state_of not in ("", context.run_id):
+            cursor.state.clear()
+        cursor.state_of = context.run_id
+        return context
+
+    def _in_its_line(self, context: Context, starts: Sequence[Start]) -> Context:
+        by_uid, first = {each.uid: each for each in starts}, starts[-1]
+        while first.attempt not in self._cursor.branches and first.origin and first.origin.uid in by_uid:
+            first = by_uid.pop(first.origin.uid)
+        if (origin := first.origin) is None:
+            return context
+        source = origin.branch or origin.run
+        if (step := self._cursor.branches.get(first.attempt)) is not None:
+            name = (
+                branch_name(facts_of(first, ""), origin.name) if context.name == first.name else context.name
+            )
+            run_id = branch_id(first.run, first.uid)
+            return replace(context, run_id=run_id, name=name, started=first.time, parent=(source, step))
+        if origin.run != first.run:
+            return replace(context, parent=(source, origin.step))
+        is_first_visit = first is starts[-1] and not context.is_guest
+
+        def guard(last_step: int) -> None:
+            is_renamed = origin.name not in ("", first.name)
+            if is_first_visit and harms_finished(self._cursor.resumed_step or 0, last_step, is_renamed):
+                raise _IsBranchError
+
+        return replace(context, run_id=source, guard_finished=guard)
+
+    def _status_of_host(self) -> Status:
+        """For a backend that does not know of guests. A run that still trains sets its status when it ends."""
+        history = History(read_family(self._folder))
+        hosts = (line for line in history.lines if line.id == self._cursor.state_of and line.attempts)
+        return next((line.status for line in hosts if line.status != "running"), "finished")

@@ -1,0 +1,120 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from hookline.cli import app
+from loggers import HooklineError, read_run
+from loggers.store import Store
+from loggers.store.verify import verify
+from tests.support.histories import curve, files_of, pulled, start, train
+from tests.support.stores import StoreRun
+
+
+def hookline(*words, answer=None):
+    return CliRunner().invoke(app, list(words), input=answer, catch_exceptions=False)
+
+
+@pytest.fixture
+def stable(monkeypatch):
+    monkeypatch.setenv("HOOKLINE_DELIVERY", "inline")
+    with start("work/stable", tags={"old": "x"}) as run:
+        return run, train(run, range(1, 11), 1)
+
+
+@pytest.mark.parametrize("how", [["work/stable"], ["stable"], ["stable", "--store", "store"]])
+def test_an_edit_shows_everywhere_and_rewrites_nothing(stable, how):
+    journal = (stable[0].path / "attempt-001.jsonl").read_bytes()
+    hookline("edit", *how, "--note", "first", "--tag", "kind=baseline")
+    hookline("edit", *how, "--name", "good", "--note", "keep this", "--untag", "old")
+    for place in ("work", "store"):
+        record = read_run(place)
+        assert (record.name, record.note, record.tags) == ("good", "keep this", {"kind": "baseline"})
+        assert (record.status, curve(record)) == ("finished", [1] * 10)
+    assert (stable[0].path / "attempt-001.jsonl").read_bytes() == journal
+    assert "note: keep this" in hookline("runs", "store").output
+
+
+def test_a_renamed_run_is_still_resumed_by_its_script(stable):
+    hookline("edit", "stable", "--name", "good")
+    with start("work/stable", resume=stable[1][10], name="stable") as run:
+        train(run, [11], 2)
+    assert [(row["name"], row["step"]) for row in json.loads(hookline("runs", "--json").output)] == [
+        ("good", 11)
+    ]
+
+
+def test_a_lost_run_can_be_closed_and_a_live_or_ended_one_cannot(stable):
+    StoreRun("store").losses([1, 2])
+    assert "running, heard" in hookline("runs", "store").output
+    hookline("edit", "store://alpha?store=store", "--close")
+    assert (Store("store").run("alpha").status, Store("store").run("alpha").last_step) == ("killed", 2)
+    with pytest.raises(HooklineError, match="already ended"):
+        hookline("edit", "work/stable", "--close")
+    with start("live"), pytest.raises(HooklineError, match="still training"):
+        hookline("edit", "live", "--close")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["edit", "stable"], "nothing to change"),
+        (["edit", "stabel", "--note", "x"], "Did you mean 'stable'"),
+        (["edit", "stable", "--untag", "odl"], "Did you mean 'old'"),
+        (["edit", "stable", "--status", "done"], "--status must be"),
+        (["edit", "work", "--note", "x"], "could mean 2 runs"),
+        (["rm", "work", "--yes"], "could mean 2 runs"),
+    ],
+)
+def test_bad_arguments_change_nothing(stable, words, message):
+    start("work/other").close()
+    before = files_of(".")
+    with pytest.raises(HooklineError, match=message):
+        hookline(*words)
+    assert files_of(".") == before
+
+
+def test_rm_asks_first_and_leaves_the_other_places(stable):
+    before = files_of(".")
+    assert str(stable[0].path) in hookline("rm", "stable", "--dry-run").output
+    assert hookline("rm", "stable", answer="n\n").exit_code == 1
+    assert files_of(".") == before
+    hookline("rm", "stable", answer="y\n")
+    assert (stable[0].path.exists(), Path("work/stable/10.pth").exists()) == (False, True)
+    assert pulled("store://stable?store=store") == "1 at 10"
+    hookline("rm", "store://stable?store=store", "--yes")
+    assert list(files_of("store")) == ["store/hookline-store.json"]
+
+
+@pytest.mark.parametrize(
+    ("work_dir", "how"), [("far/away/cool", "fork"), ("work/cool", "resume"), ("work/stable", "resume")]
+)
+def test_rm_never_leaves_a_fork_without_its_trunk(stable, work_dir, how):
+    with start(work_dir, name="cool", **{how: stable[1][5]}) as run:
+        train(run, range(6, 11), 2)
+    for place in ([], ["--store", "store"]):
+        with pytest.raises(HooklineError, match="is the trunk of cool"):
+            hookline("rm", "stable", "--yes", *place)
+    hookline("rm", "cool", "--yes", "--store", "store")
+    assert (pulled("store://stable?store=store"), verify(Store("store")).problems) == ("1 at 10", [])
+    assert [each.name for each in Store("store").runs()] == ["stable"]
+    hookline("rm", "stable", "cool", "--yes")
+    assert not (stable[0].path.exists() or run.path.exists())
+
+
+def test_rm_of_an_evaluations_folder_spares_the_run(stable):
+    with start("eval", resume=stable[1][5]) as run:
+        run.log({"bleu": 1}, mode="val")
+    hookline("rm", "eval", "--yes")
+    assert (run.path.exists(), curve(read_run("work"))) == (False, [1] * 10)
+
+
+def test_runs_and_export_read_a_store_alone(stable):
+    with start("work/cool", fork=stable[1][5]) as run:
+        train(run, [6], 2)
+    exported = hookline("export", "work").output
+    shutil.rmtree("work")
+    assert "stable at 5" in hookline("runs", "store").output
+    assert sorted(hookline("export", "store").output.splitlines()) == sorted(exported.splitlines())

@@ -1,0 +1,46 @@
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+from loggers import Run, read_run
+
+SCRIPT = """
+from loggers import Run, StoreBackend
+Run("../w", [StoreBackend(store="../store")], delivery="inline").close()
+"""
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    return subprocess.run(
+        ["git", "-C", "code", *identity, *words], check=True, capture_output=True, text=True
+    ).stdout
+
+
+def test_a_run_knows_its_command_commit_and_changes_without_their_secrets(monkeypatch):
+    Path("code").mkdir()
+    Path("code/train.py").write_text(SCRIPT)
+    for words in (["init", "-b", "trial"], ["add", "."], ["commit", "-m", "first"]):
+        git(*words)
+    Path("code/train.py").write_text(SCRIPT + "lr = 0.3\npassword = 'hunter2hunter2'\n")
+    monkeypatch.setenv("SLURM_JOB_ID", "4711")
+    subprocess.run(
+        [sys.executable, "train.py", "--lr", "a b", "--api-key", "hunter2hunter2"], cwd="code", check=True
+    )
+    for record in (read_run("w"), read_run("store")):
+        facts = record.provenance
+        assert facts["command"].endswith(" train.py --lr 'a b' --api-key '***'")
+        assert (facts["git.commit"], facts["git.branch"]) == (git("rev-parse", "HEAD").strip(), "trial")
+        assert (facts["git.dirty"], facts["slurm.job_id"]) == ("true", "4711")
+        assert (facts["python"], "packages.torch" in facts) == (platform.python_version(), True)
+        assert "+lr = 0.3" in record.diff
+        assert "hunter2" not in record.diff
+
+
+def test_it_needs_no_checkout_and_can_be_switched_off(monkeypatch):
+    Run("on", []).close()
+    Run("off", [], provenance=False).close()
+    monkeypatch.setenv("HOOKLINE_PROVENANCE", "0")
+    Run("unset", []).close()
+    assert [bool(read_run(name).provenance) for name in ("on", "off", "unset")] == [True, False, False]
