@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -44,11 +45,6 @@ class Axis:
         return slice(
             int(np.searchsorted(steps, self.span[0])), int(np.searchsorted(steps, self.span[1], "right"))
         )
-
-
-def check_axis(name: str) -> None:
-    if name not in AXIS_TITLES:
-        raise ArgumentError(f"there is no axis {name!r}. {suggest(name, AXIS_TITLES)}")
 
 
 def find_axis(name: str, records: Sequence[RunRecord]) -> str:
@@ -147,13 +143,13 @@ def _steps_are_epochs_from_zero(record: RunRecord, steps: ArrayLike, epochs: Flo
 
 
 def _minutes(record: RunRecord) -> Axis | None:
-    """Time spent training. The wait before a resume, and the work that it threw away, are left out."""
+    """Time spent training. The wait before a resume or a fork, and work that was thrown away, are left out."""
     steps, times = record.timeline.steps, record.timeline.times
-    waits = np.diff(times, prepend=record.started)
-    for resume in record.resumes:
-        after = np.searchsorted(steps, resume.step, side="right")
-        if after < len(steps):
-            waits[after] = min(waits[after], times[after] - resume.time)
+    waits = np.diff(times, prepend=record.stretches[0].started if record.stretches else record.started)
+    restarts = [(before.last, after.started) for before, after in itertools.pairwise(record.stretches)]
+    for step, time in (*restarts, *((resume.step, resume.time) for resume in record.resumes)):
+        if (first := np.searchsorted(steps, step, side="right")) < len(steps):
+            waits[first] = min(waits[first], times[first] - time)
     minutes = np.maximum.accumulate(np.maximum(np.cumsum(np.nan_to_num(waits)), 0)) / 60
     if not len(minutes) or minutes[-1] <= 0:
         return None

@@ -14,6 +14,8 @@ from loggers.errors import ArgumentError
 from loggers.record.scan import Floats
 
 MAX_SMOOTHING = 20.0
+FEW_POINTS = 40
+"""Up to this many are drawn as dots."""
 _MAX_JUMPS = 24
 _MAX_MEANS = 2000
 
@@ -86,7 +88,7 @@ def draw(trace: Trace, detail: Detail, schedule: bool = False) -> Curve:
     at = kept = first + keep_peaks(scale, y[first:], detail.buckets)
     jumps = np.empty(0, np.intp) if schedule else find_jumps(y)
     largest = jumps[jumps > first][:_MAX_JUMPS]
-    tips = _tips(y, largest, jumps)
+    tips = _tips(y, largest if len(y) > FEW_POINTS else largest[:0], jumps)
     smooth = None
     if not schedule and (reach := int(len(x) * detail.smoothing / 200)):
         breaks = kept[~np.isfinite(y[kept])]
@@ -144,8 +146,10 @@ def _tips(y: Floats, starts: Indices, jumps: Indices) -> Indices:
         ends = jumps[(start < jumps) & (jumps <= start + 3)]
         if len(ends) and start not in undone:
             with np.errstate(over="ignore", invalid="ignore"):
-                tips.append(start + int(np.nan_to_num(np.abs(y[start : ends.max()] - y[start - 1])).argmax()))
-            undone.update(ends.tolist())
+                away = np.nan_to_num(np.abs(y[start : ends.max() + 1] - y[start - 1]))
+            if away[-1] < away.max() / 2:
+                tips.append(start + int(away.argmax()))
+                undone.update(ends.tolist())
     return np.array(tips, dtype=np.intp)
 
 
@@ -160,6 +164,3 @@ def _lost(trace: Trace, detail: Detail) -> list[float]:
 def _band(members: Floats, kind: str) -> Band:
     _, low, high, counts = summarize(members, kind)
     return Band(low.tolist(), high.tolist(), counts.astype(int).tolist())
-
-
-from loggers.charts.subjects import Subject as Subject  # noqa: E402

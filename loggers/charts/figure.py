@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from loggers.charts.curves import Curve, Detail
 from loggers.charts.limits import Range, beyond
 from loggers.charts.overlay import Chart, Entry, Overlay
-from loggers.charts.overlay import assign_dashes as assign_dashes
 from loggers.charts.panels import PALETTE, Panel
 from loggers.charts.subjects import Marks
 from loggers.charts.traces import BANDS
@@ -19,8 +18,6 @@ from loggers.sweep.names import short_labels
 
 INK, MUTED, GRID = "#1c2330", "#667085", "#e7eaf0"
 FORMATS = {"png": "matplotlib", "svg": "matplotlib", "pdf": "matplotlib", "html": "plotly"}
-FEW_POINTS = 40
-"""Up to this many are drawn as dots."""
 DASHES = 5
 """How many can be told apart. With more param groups, colours tell the groups and dashes the runs."""
 

@@ -20,8 +20,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter, NullLocator
 
 from loggers._util import notices
-from loggers.charts.curves import Band
-from loggers.charts.figure import FEW_POINTS, GRID, INK, MUTED, Figure, Key, Plot, Stroke, printable
+from loggers.charts.curves import FEW_POINTS, Band
+from loggers.charts.figure import GRID, INK, MUTED, Figure, Key, Plot, Stroke, printable
 from loggers.errors import ArgumentError
 from loggers.record.scan import Floats
 from loggers.sweep.names import format_number
@@ -274,10 +274,10 @@ class _Painter:
 
 
 def _ticks(axis: Axis, low: float, high: float, log: bool) -> None:
-    if not log or high < 10 * low:  # there may be no power of ten to label
+    if not log or high < 5 * low:  # there may be no power of ten to label
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     elif high < 1000 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1, 3), numticks=12))
     axis.set_minor_formatter(NullFormatter())
     axis.set_major_formatter(FuncFormatter(lambda value, _: format_number(value)))
 

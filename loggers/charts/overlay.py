@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
@@ -17,6 +16,7 @@ from loggers.charts.limits import Range, value_range
 from loggers.charts.panels import Panel, arrange
 from loggers.charts.subjects import Marks, Subject
 from loggers.charts.traces import Trace, check_band, mean_of
+from loggers.charts.trunks import trunk_ends
 from loggers.errors import ArgumentError
 from loggers.record import RunRecord
 from loggers.record.choose import distinct_labels
@@ -119,7 +119,8 @@ class Overlay:
 
     def traces(self, panel: Panel) -> dict[str, list[Trace]]:
         """Every point, by entry, in the order of `chart`'s curves. A schedule is never a difference."""
-        found = {entry.key: self._traces(entry.runs, panel) for entry in self.entries}
+        starts = trunk_ends(self.subjects, panel.tags)
+        found = {entry.key: self._traces(entry.runs, panel, starts) for entry in self.entries}
         if self.baseline is None or panel.schedule:
             return found
         own = found[self.baseline] if self.baseline in found else self.subjects[self.baseline].traces(panel)
@@ -152,8 +153,8 @@ class Overlay:
                 problems.append(f"the baseline has no {panel.key} to measure the others from")
         return problems
 
-    def _traces(self, runs: Sequence[str], panel: Panel) -> list[Trace]:
-        start = min(self._starts[run] for run in runs)
+    def _traces(self, runs: Sequence[str], panel: Panel, starts: Mapping[str, float]) -> list[Trace]:
+        start = min(starts[run] for run in runs)
         if self.groups is None:
             return [replace(trace, start=start) for trace in self.subjects[runs[0]].traces(panel)]
         by_group: dict[str, dict[str, Trace]] = defaultdict(dict)
@@ -165,39 +166,17 @@ class Overlay:
             sound = {run: trace for run, trace in members.items() if not trace.diverged}
             if sound:
                 # A trunk that several of the runs share counts once.
-                starts = self._trunks(list(sound))
-                own = [_from(trace, starts[run]) for run, trace in sound.items()]
+                within = trunk_ends({run: self.subjects[run] for run in sound}, panel.tags)
+                own = [_from(trace, within[run]) for run, trace in sound.items()]
                 means.append(replace(mean_of(own, self.band), start=start))
             end = max((trace.x[-1] for trace in sound.values() if len(trace.x)), default=0)
             odd = (run for run, trace in members.items() if trace.diverged or _is_short(trace, end))
-            apart += [replace(members[run], run=run, plan=None, start=self._starts[run]) for run in odd]
+            apart += [replace(members[run], run=run, plan=None, start=starts[run]) for run in odd]
         return means + apart
 
     @cached_property
     def _starts(self) -> dict[str, float]:
-        return self._trunks(list(self.subjects))
-
-    def _trunks(self, runs: Sequence[str]) -> dict[str, float]:
-        """By run: the position up to which another of `runs` has the same points."""
-        starts = dict.fromkeys(runs, -math.inf)
-        drawn: dict[str, tuple[float, str]] = {}  # by run, chosen or not: how far it is drawn, and by which
-        for run in sorted(runs, key=self._seniority):
-            subject = self.subjects[run]
-            for ancestor, step in {run: math.inf, **subject.ancestors}.items():
-                reached, other = drawn.get(ancestor, (-math.inf, run))
-                if math.isfinite(shared := min(step, reached)):
-                    at = float(subject.axis.place(shared))
-                    # On the percent axis, runs of different lengths have the trunk in different places.
-                    if math.isclose(at, self.subjects[other].axis.place(shared), rel_tol=1e-6):
-                        starts[run] = max(starts[run], at)
-                if step > reached:
-                    drawn[ancestor] = (step, run)
-        return starts
-
-    def _seniority(self, run: str) -> tuple[int, int]:
-        """Parents come before their forks, and of two forks the later one draws the trunk."""
-        ancestors = self.subjects[run].ancestors
-        return sum(ancestor in self.subjects for ancestor in ancestors), -max(ancestors.values(), default=0)
+        return trunk_ends(self.subjects)
 
     def _marks(self, runs: Sequence[str]) -> Marks:
         """Without those on a trunk that another run draws. A group's checkpoints would be a heap."""

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import plotly.io
 
-from loggers.charts.curves import Band, Line
-from loggers.charts.figure import FEW_POINTS, GRID, INK, MUTED, Figure, Key, Plot, Stroke, printable
+from loggers.charts.curves import FEW_POINTS, Band, Line
+from loggers.charts.figure import GRID, INK, MUTED, Figure, Key, Plot, Stroke, printable
 from loggers.charts.limits import Range
 
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")

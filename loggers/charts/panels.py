@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from loggers.sweep.metrics import SCHEDULES
-from loggers.sweep.metrics import headline_tags as headline_tags
-from loggers.sweep.metrics import lower_is_better as lower_is_better
-from loggers.sweep.metrics import schedule_of as schedule_of
+from loggers.sweep.metrics import SCHEDULES, headline_tags, schedule_of
 from loggers.sweep.names import natural, searcher
 
 # Mid tones, so that a run has one colour on white, on the dark theme and in a saved plot.

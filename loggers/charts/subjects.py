@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,11 +13,9 @@ from loggers.charts.panels import Panel
 from loggers.charts.traces import Points, Trace
 from loggers.events import Plan, Resume
 from loggers.record import RunRecord
+from loggers.record.run import Stretch
 from loggers.sweep.metrics import diverged_at
 from loggers.sweep.names import natural
-
-if TYPE_CHECKING:
-    from loggers.charts.curves import Curve, Detail
 
 _NOTHING = (np.empty(0), np.empty(0))
 
@@ -43,8 +40,7 @@ class Subject:
     marks: Marks = field(default_factory=Marks)
     last_step: float = 0
     diverged: bool = False
-    ancestors: Mapping[str, int] = field(default_factory=dict)
-    """By run id, the parent first: the last step that this run shares with it."""
+    stretches: Sequence[Stretch] = ()
 
     @classmethod
     def of_run(cls, record: RunRecord, axis: Axis) -> Subject:
@@ -54,17 +50,23 @@ class Subject:
             return positions
 
         warmup = record.plan.warmup_steps if record.plan else None
-        ancestors = _ancestors(record)
         marks = Marks(
             warmup=place([warmup] if warmup else []),
             resumes=place(_standing(record.resumes)),
             checkpoints=place({checkpoint.step for checkpoint in record.checkpoints}),
-            forks=place([*ancestors.values()][:1]),
+            forks=place([record.parent[1]] if record.parent else []),
         )
         ahead = record.plan if record.status == "running" else None
         diverged = diverged_at(record) is not None
         return cls(
-            set(record.keys()), record.points, axis, ahead, marks, record.last_step, diverged, ancestors
+            set(record.keys()),
+            record.points,
+            axis,
+            ahead,
+            marks,
+            record.last_step,
+            diverged,
+            record.stretches,
         )
 
     @property
@@ -89,11 +91,6 @@ class Subject:
             if not panel.only or any(f"{group}/".startswith(f"{name}/") for name in panel.only)
         ]
 
-    def curves(self, panel: Panel, detail: Detail) -> list[Curve]:
-        from loggers.charts.curves import draw
-
-        return [draw(trace, detail, panel.schedule) for trace in self.traces(panel)]
-
     def _plans(self, panel: Panel) -> dict[str, Points]:
         if (plan := self.ahead) is None:
             return {}
@@ -112,10 +109,6 @@ class Subject:
         return Trace(
             group, self.axis.place(steps[known]), values[known], steps[known], plan, diverged=self.diverged
         )
-
-
-def _ancestors(record: RunRecord) -> dict[str, int]:
-    return {}
 
 
 def _named_after(curves: dict[str, Points], others: dict[str, Points]) -> dict[str, Points]:

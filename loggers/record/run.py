@@ -56,6 +56,16 @@ class Series:
         return Series(self.steps[chosen], self.values[chosen], self.epochs[chosen], self.times[chosen])
 
 
+class Stretch(NamedTuple):
+    """The part of a run's curves that one attempt trained."""
+
+    attempt: str
+    started: float
+    last: float
+    """The step after which another attempt goes on, or infinity."""
+    is_trunk: bool
+
+
 class _Column(NamedTuple):
     """Where some of a tag's points lie."""
 
@@ -92,6 +102,12 @@ class RunRecord:
         self.parent = assembly.parent
         """For a fork, the run and the step that it starts from."""
         self.attempts = [each.number for each in line.attempts]
+        self.stretches = [
+            Stretch(each.attempt.uid, each.attempt.started, each.span.last, each.is_trunk)
+            for each in assembly.sources
+            if each.span.last > -np.inf and not each.attempt.is_guest
+        ]
+        """In the order of their steps. Forks have those of their trunk in common."""
         self.provenance: dict[str, str] = {}
         self.diff = ""
         """The uncommitted changes with which its newest attempt ran."""
@@ -198,8 +214,8 @@ class RunRecord:
 
     @cached_property
     def timeline(self) -> Series:
-        """Every step at which anything but a system metric was logged. Its values are the steps."""
-        return _series(self._clocks)
+        """Every step at which the run itself logged anything but a system metric. Its values are the steps."""
+        return _series(self._own_clocks)
 
     @cached_property
     def last_step(self) -> int:

@@ -64,7 +64,7 @@ _FIELDS = ("name", "status")
 
 
 def _lineage(record: RunRecord) -> dict[str, int]:
-    return {}
+    return {"fork.step": record.parent[1]} if record.parent else {}
 
 
 def _result(record: RunRecord, tag: str) -> Result:
