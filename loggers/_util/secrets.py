@@ -27,6 +27,8 @@ _QUOTED = re.compile(r"""'([^'\n]*+)'|"([^"\n]*+)"|\\"([^"\\\n]*+)\\\"""")
 _UNQUOTED = re.compile(r"""(?![*(\[{])[^\s'",;&)}]++""")
 _UNTIL_SLASH = re.compile(r"""(?![*(\[{])[^\s'",;&)}][^\s'",;&)}/]*+""")
 _NUMBER = re.compile(r"[-+]?(\d{1,20}\.?\d{0,20}|\.\d{1,20})([eE][-+]?\d{1,3})?\.?")
+_PLACEHOLDER = re.compile(r"<[A-Z_]+>")
+"""What Transformers puts in place of its `hub_token`, whether or not there is one. It is not worth a notice."""
 _SHORTEST_KNOWN_SECRET = 8
 
 
@@ -52,6 +54,8 @@ def redact(value: Any, masked: list[str] | None = None) -> Any:
             result = _redact_text(item, known)
         else:
             return item
+        if result == MASK and _PLACEHOLDER.fullmatch(str(item)):
+            return result
         if result != item or item == MASK:
             found.append(path)
         return result

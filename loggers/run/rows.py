@@ -49,8 +49,8 @@ class RowMaker:
     def __init__(self, drops: Drops | None = None) -> None:
         self.drops = drops or Drops()
         self.once = self.drops.once
-        self.has_own_schedule = False
-        """An optimizer is watched, so a caller's `learning_rate` or `momentum` is a value like any other."""
+        self.watched_tags: set[str] = set()
+        """Those of watched optimizers. Under such a name, a caller's value is a value like any other."""
         self._layouts: dict[Names, _Layout] = {}
         self._cached_names = 0
         self._vector_names: dict[Names, Names] = {}
@@ -82,15 +82,21 @@ class RowMaker:
         return [*rows.values(), *texts]
 
     def _place(self, part: _Part, numbers: Any, row: Scalars) -> None:
-        is_schedule = part.is_schedule and not self.has_own_schedule
-        table = row.schedule if is_schedule else row.values
-        before = list(table)
         chosen = numbers if part.positions is None else map(numbers.__getitem__, part.positions)
-        table.update(zip(part.names, chosen, strict=True))
-        if len(table) < len(before) + len(part.names):
+        if part.is_schedule:
+            for name, number in zip(part.names, chosen, strict=True):
+                is_taken = name in self.watched_tags
+                table, tag = (row.values, f"{row.mode}/{name}") if is_taken else (row.schedule, name)
+                if name in table:
+                    self._note_clash(tag, 1)
+                table[name] = number
+            return
+        before = list(row.values)
+        row.values.update(zip(part.names, chosen, strict=True))
+        if len(row.values) < len(before) + len(part.names):
             for name, count in Counter([*before, *part.names]).items():
                 if count > 1:
-                    self._note_clash(name if is_schedule else f"{row.mode}/{name}", count - 1)
+                    self._note_clash(f"{row.mode}/{name}", count - 1)
 
     def _note_clash(self, tag: str, count: int) -> None:
         message = f"two names in one row both mean {tag!r}, so one value was overwritten. Rename one of them."

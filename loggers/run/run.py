@@ -219,7 +219,7 @@ class Run(Gate):
                 raise ArgumentError(f"watch takes a torch optimizer, not a {type(each).__name__}")
             if self._is_writing or self._opener:  # a task that may yet write must not miss its first step
                 self._watcher.watch(each, key)
-                self._rows.has_own_schedule = True
+                self._rows.watched_tags |= {"learning_rate", "momentum"}
             elif self._session:
                 self.drops.once.warn("watch", "the optimizer is not watched: the run is closed")
 
@@ -345,7 +345,9 @@ class Run(Gate):
 
     def _add_schedule(self, row: Scalars) -> None:
         *earlier, (_, row.schedule) = self._watcher.take(self.step, row.step)
-        self._log_schedules(earlier, row.epoch)
+        self._rows.watched_tags.update(row.schedule)
+        if earlier:
+            self._log_schedules(earlier, row.epoch)
 
     def record(self, event: Event, transfer: Transfer | None = None) -> None:
         """Journal an event that is ready made, as the logger hooks do."""
