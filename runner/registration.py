@@ -11,7 +11,7 @@ from runner.arguments import argument_names, check, mapping, reject_unknown
 from runner.dispatch import Dispatcher
 from runner.priority import Priority, get_priority
 from runner.registry import HOOKS
-from runner.schedules.updater import build_schedule_hook
+from runner.schedules.updater import build_lr_hooks, build_schedule_hook
 
 HookConfig = Hook | Mapping[str, Any] | None
 
@@ -66,8 +66,11 @@ class HookRegistration:
             priority = config.pop("priority", priority)
             self.register_hook(HOOKS.build(config, defaults), priority)
 
-    def register_lr_hook(self, lr_config: HookConfig) -> None:
-        self._register(build_schedule_hook(lr_config, "Lr"), "VERY_HIGH")
+    def register_lr_hook(self, lr_config: HookConfig | Sequence[Mapping[str, Any]]) -> None:
+        """It may also be mmengine's `param_scheduler`, with its momentum schedulers."""
+        lr_hook, momentum_hook = build_lr_hooks(lr_config)
+        self._register(lr_hook, "VERY_HIGH")
+        self._register(momentum_hook, "HIGH")
 
     def register_momentum_hook(self, momentum_config: HookConfig) -> None:
         self._register(build_schedule_hook(momentum_config, "Momentum"), "HIGH")
@@ -107,7 +110,7 @@ class HookRegistration:
 
     def register_training_hooks(
         self,
-        lr_config: HookConfig,
+        lr_config: HookConfig | Sequence[Mapping[str, Any]],
         optimizer_config: HookConfig = None,
         checkpoint_config: HookConfig = None,
         log_config: Mapping[str, Any] | None = None,

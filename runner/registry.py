@@ -12,17 +12,18 @@ from runner.arguments import argument_names, check, mapping, one_of, reject_unkn
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
-def construct(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+def construct(factory: Callable[..., Any], arguments: Mapping[str, Any], label: str | None = None) -> Any:
     """Call `factory`, turning Python's complaints about the arguments into advice."""
     try:
         return factory(**arguments)
     except TypeError as error:
+        label = label or factory.__name__
         parameters = inspect.signature(factory).parameters.values()
         if takes_no_other_arguments(factory):
-            reject_unknown(factory.__name__, arguments, argument_names(factory))
+            reject_unknown(label, arguments, argument_names(factory))
         required = [p.name for p in parameters if p.default is p.empty and p.name in argument_names(factory)]
         if missing := " and ".join(repr(name) for name in required if name not in arguments):
-            raise ArgumentError(f"{factory.__name__} needs {missing}. Add it to the config.") from error
+            raise ArgumentError(f"{label} needs {missing}. Add it to the config.") from error
         raise
 
 

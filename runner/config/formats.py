@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import copy
 import json
 import re
 import tomllib
@@ -17,18 +16,31 @@ import yaml
 
 from loggers._util.text import UNDECODED, decode
 from loggers.errors import FormatError
+from runner.config.attributes import ConfigDict
+from runner.config.causes import ODD_SPACES, json_mistake, odd_character
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
 _BASE_REFERENCE = re.compile(r"\{\{\s*(_base_\.[\w.]+)\s*\}\}")
+# YAML takes an odd space for part of a word, and so reads another config than the one that people see.
+_ODD_SPACE_AS_SYNTAX = re.compile(f"^-?[{ODD_SPACES}]|:[{ODD_SPACES}]|[{ODD_SPACES}]$")
 _LONG_DOTTED_KEY = re.compile(rf"^[ \t\[]*(?:[\w\"' -]{{1,200}}\.){{{MAX_DEPTH}}}", re.MULTILINE)
 
 
 class ConfigError(FormatError):
     def __init__(self, path: Path, line: int | None, problem: str) -> None:
         super().__init__(f"{path}{f', line {line}' if line else ''}: {problem}")
+
+
+def syntax_error(path: Path, text: str, line: int | None, problem: str) -> ConfigError:
+    """The parser's complaint, unless a character on that line or the one before explains it."""
+    lines = text.split("\n")
+    for number in (line, line - 1) if line else ():
+        if 0 < number <= len(lines) and (cause := odd_character(lines[number - 1].partition("#")[0])):
+            return ConfigError(path, number, f"{cause} ({problem})")
+    return ConfigError(path, line, f"{problem}.")
 
 
 def too_deep(path: Path, line: int | None = None) -> ConfigError:
@@ -94,6 +106,13 @@ def _line(mark: Any) -> int | None:
     return None if mark is None else int(mark.line) + 1
 
 
+def _refuse_odd_space(path: Path, text: str, start: Any, end: Any) -> None:
+    if found := _ODD_SPACE_AS_SYNTAX.search(text[start.index : end.index]):
+        raise syntax_error(
+            path, text, line_of(text, start.index + found.start()), "YAML takes it for a letter"
+        )
+
+
 def _measure_yaml(path: Path, text: str) -> None:
     """Refuse deep nesting, and aliases that multiply, before anything is built."""
     sizes: dict[str | None, int] = {}
@@ -106,6 +125,8 @@ def _measure_yaml(path: Path, text: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
             sizes[anchor] = count - start
+        elif isinstance(event, yaml.ScalarEvent) and not event.style:
+            _refuse_odd_space(path, text, event.start_mark, event.end_mark)
         if len(opened) > MAX_DEPTH or count > MAX_VALUES:
             raise (too_many if count > MAX_VALUES else too_deep)(path, _line(event.start_mark))
 
@@ -115,7 +136,7 @@ def parse_yaml(path: Path, text: str) -> Any:
         _measure_yaml(path, text)
         documents = [document for document in yaml.load_all(text, _YamlLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(path, _line(error.problem_mark), f"{error.problem}.") from error
+        raise syntax_error(path, text, _line(error.problem_mark), str(error.problem)) from error
     except yaml.reader.ReaderError as error:
         raise ConfigError(path, line_of(text, error.position), f"{error.reason}.") from error
     if len(documents) > 1:
@@ -135,7 +156,9 @@ def parse_json(path: Path, text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise ConfigError(path, error.lineno, f"{error.msg}.") from error
+        if mistake := json_mistake(text, error.pos):
+            raise ConfigError(path, error.lineno, mistake) from error
+        raise syntax_error(path, text, error.lineno, error.msg) from error
 
 
 def parse_toml(path: Path, text: str) -> Any:
@@ -146,9 +169,8 @@ def parse_toml(path: Path, text: str) -> Any:
     except tomllib.TOMLDecodeError as error:
         problem, _, place = str(error).partition(" (at ")
         line = re.match(r"line (\d+)", place)
-        raise ConfigError(
-            path, int(line[1]) if line else line_of(text, len(text.rstrip())), f"{problem}."
-        ) from error
+        number = int(line[1]) if line else line_of(text, len(text.rstrip()))
+        raise syntax_error(path, text, number, problem) from error
 
 
 DATA_FORMATS: dict[str, Callable[[Path, str], Any]] = {
@@ -159,19 +181,6 @@ DATA_FORMATS: dict[str, Callable[[Path, str], Any]] = {
 }
 
 
-class _Inherited(dict[str, Any]):
-    """What `_base_` stands for inside a Python config."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"_base_ has no {name!r}")
-        if type(self[name]) is dict:
-            self[name] = _Inherited(self[name])
-        return self[name]
-
-    __setattr__ = dict.__setitem__
-
-
 def run_python(
     path: Path, text: str, inherit: Callable[[Any], Mapping[str, Any]]
 ) -> tuple[Any, dict[str, Any]]:
@@ -179,9 +188,12 @@ def run_python(
     try:
         module = ast.parse(_BASE_REFERENCE.sub(r"\1", text), str(path))
     except SyntaxError as error:
-        raise ConfigError(path, error.lineno, f"{error.msg}.") from error
+        raise syntax_error(path, text, error.lineno, error.msg) from error
     names: Any = []
     for statement in list(module.body):
+        if isinstance(statement, ast.With) and ast.unparse(statement.items[0]) == "read_base()":
+            problem = "a config that inherits with read_base() is not read. Use the one that mmengine dumps."
+            raise ConfigError(path, statement.lineno, problem)
         if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "_base_":
             module.body.remove(statement)
             try:
@@ -190,7 +202,7 @@ def run_python(
                 raise ConfigError(
                     path, statement.lineno, "_base_ must be a literal path or list of paths."
                 ) from error
-    base = _Inherited(copy.deepcopy(inherit(names)))
+    base = ConfigDict(inherit(names))
     namespace: dict[str, Any] = {"_base_": base, "__file__": str(path)}
     try:
         exec(compile(module, str(path), "exec"), namespace)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from runner.config.attributes import ConfigDict
 from runner.config.formats import (
     DATA_FORMATS,
     MAX_DEPTH,
@@ -24,7 +26,7 @@ from runner.config.formats import (
 MAX_FILES = 100
 
 
-def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     """Read a `.yaml`, `.json`, `.toml` or `.py` config. A Python one is executed, so it must be trusted."""
     return ConfigReader().read(Path(path))
 
@@ -34,7 +36,7 @@ class ConfigReader:
         self._texts: list[tuple[Path, str]] = []
         self._reading: list[Path] = []
 
-    def read(self, path: Path) -> dict[str, Any]:
+    def read(self, path: Path) -> ConfigDict:
         suffix = path.suffix.lower()
         if suffix != ".py" and suffix not in DATA_FORMATS:
             raise ConfigError(path, None, "a config's name must end in .py, .yaml, .yml, .json or .toml.")
@@ -71,6 +73,11 @@ class ConfigReader:
         inherited: dict[str, Any] = {}
         for name in names:
             source = path.parent / Path(name.replace("\\", "/")).expanduser()
+            package, is_packaged, within = name.partition("::")
+            if is_packaged and package.isidentifier():  # mmengine's `mmdet::yolox/yolox_s.py`
+                if not (spec := importlib.util.find_spec(package)) or not spec.origin:
+                    raise refuse(f"its _base_ is among the configs of {package}, which is not installed.")
+                source = Path(spec.origin).with_name(".mim") / "configs" / within
             if not source.is_file():
                 raise refuse(f"its _base_, {source}, does not exist.")
             if source.resolve() in self._reading:
@@ -102,16 +109,16 @@ def _checked_copy(value: Any, path: Path, counter: Iterator[int], depth: int = 0
     if next(counter) > MAX_VALUES:
         raise too_many(path)
     if isinstance(value, Mapping):
-        return {key: _checked_copy(item, path, counter, depth + 1) for key, item in value.items()}
+        return ConfigDict({key: _checked_copy(item, path, counter, depth + 1) for key, item in value.items()})
     if isinstance(value, list | tuple):
         items = [_checked_copy(item, path, counter, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
 
-def _merge(base: Any, own: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: Any, own: Mapping[str, Any]) -> ConfigDict:
     """Dicts merge key by key, unless the heir's says `_delete_=True`. Anything else is replaced."""
-    merged = dict(base) if isinstance(base, Mapping) and not own.get("_delete_") else {}
+    merged = ConfigDict(base if isinstance(base, Mapping) and not own.get("_delete_") else {})
     for key, value in own.items():
         if key != "_delete_":
             merged[key] = _merge(merged.get(key), value) if isinstance(value, Mapping) else value

@@ -304,6 +304,14 @@ class OneCycleLrUpdaterHook(LrUpdaterHook):
                 group["initial_lr"] = number("max_lr", peak, 0) / self.div_factor
         super().read_bases(runner)
 
+    def adopt(self, name: str, optimizer: Any, group: Group) -> float:
+        """A list of peaks has none for the new group, so its own LR is its peak."""
+        peak = (
+            self.max_lr[name or type(optimizer).__name__] if isinstance(self.max_lr, Mapping) else self.max_lr
+        )
+        group["initial_lr"] = (get_lr(group) if isinstance(peak, list | tuple) else peak) / self.div_factor
+        return self.initial_value(group)
+
     def describe(self) -> str:
         return f"{super().describe()}, max_lr={self.max_lr}"
 

@@ -173,6 +173,12 @@ class OneCycleMomentumUpdaterHook(MomentumUpdaterHook):
                 group["initial_momentum"] = number("max_momentum", high, 0)
         super().read_bases(runner)
 
+    def adopt(self, name: str, optimizer: Any, group: Group) -> float:
+        """The new group cycles as the first does."""
+        self._lows[name].append(self._lows[name][0])
+        group["initial_momentum"] = by_name(self.bases)[name][0]
+        return self.initial_value(group)
+
     def get_regular_momentum(self, runner: Any) -> Any:
         step, total = self.progress(runner)
         rows = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -11,7 +11,7 @@ from runner.arguments import check, mapping, one_of, whole_number
 from runner.hooks.lr_updater import LrUpdaterHook
 from runner.hooks.metrics import Monitor, infer_rule
 from runner.hooks.periodic import PeriodicHook
-from runner.param_groups import all_groups, named_optimizers, set_lr
+from runner.param_groups import all_groups, get_lr, named_optimizers, set_lr
 from runner.registry import HOOKS, Registry
 
 # Arguments that torch's schedulers keep in their state, where a checkpoint's values replace the config's.
@@ -27,6 +27,11 @@ _SETTINGS = {
     "total_iters",
     "total_steps",
 }
+# What they keep for each group, as attributes and in the group itself.
+_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr")
+_OTHER_LISTS = ("lr_lambdas", "min_lrs", "base_momentums", "max_momentums")
+_RATE_KEYS = ("initial_lr", "max_lr", "min_lr")
+_OTHER_KEYS = ("base_momentum", "max_momentum")
 
 _SCHEDULERS = Registry("scheduler")
 for _name, _class in vars(lr_scheduler).items():
@@ -67,6 +72,7 @@ class ParamSchedulerHook(PeriodicHook):
         self.schedulers: list[Any] = []
         self._lr_scales: dict[int, float] = {}
         self._overridden: list[str] = []
+        self._group_counts: dict[Any, int] = {}
 
     @property
     def _plateaus(self) -> list[Any]:
@@ -93,6 +99,7 @@ class ParamSchedulerHook(PeriodicHook):
                 getattr(scheduler, "optimizer", None) in (None, *optimizers.values()),
                 f"This {type(scheduler).__name__} was built for an optimizer that is not the runner's.",
             )
+        self._group_counts = {one: len(one.param_groups) for one in chosen}
         if self._plateaus:
             self._monitor.bind(runner)
         if updater := next((hook for hook in runner.hooks if isinstance(hook, LrUpdaterHook)), None):
@@ -110,7 +117,45 @@ class ParamSchedulerHook(PeriodicHook):
             arguments["schedulers"] = [self._build(inner, optimizer) for inner in config["schedulers"]]
         return _SCHEDULERS.build(arguments)
 
+    def before_train_iter(self, runner: Any) -> None:
+        super().before_train_iter(runner)
+        self._adopt_new_groups()
+
+    def _adopt_new_groups(self) -> None:
+        """torch's schedulers know only the groups that they were built with. A new one follows the first, to scale."""
+        for optimizer, known in self._group_counts.items():
+            for group in optimizer.param_groups[known:]:
+                first = optimizer.param_groups[0]
+                ratio = get_lr(group) / (float(first.get("initial_lr", group["lr"])) or 1.0)
+                if "max_lr" in first:  # One cycle starts low, so the group's LR is its peak.
+                    ratio = get_lr(group) / first["max_lr"]
+                group.update({key: float(first[key]) * ratio for key in _RATE_KEYS if key in first})
+                group.update({key: first[key] for key in _OTHER_KEYS if key in first})
+                if "initial_lr" in first:
+                    set_lr(group, get_lr(first) * ratio)
+                self._group_counts[optimizer] += 1
+                for scheduler in self._with_parts():
+                    for name in (
+                        _RATE_LISTS + _OTHER_LISTS
+                        if getattr(scheduler, "optimizer", None) is optimizer
+                        else ()
+                    ):
+                        if 0 < len(values := getattr(scheduler, name, [])) < self._group_counts[optimizer]:
+                            setattr(
+                                scheduler,
+                                name,
+                                [*values, values[0] * ratio if name in _RATE_LISTS else values[0]],
+                            )
+
+    def _with_parts(self) -> Iterator[Any]:
+        """The schedulers, and those that sequential or chained ones hold."""
+        waiting = list(self.schedulers)
+        while waiting:
+            yield (scheduler := waiting.pop())
+            waiting += getattr(scheduler, "_schedulers", [])
+
     def tick(self, runner: Any, count: int) -> None:
+        self._adopt_new_groups()
         if count % self.interval == 0:
             for scheduler in self.schedulers:
                 if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
@@ -182,10 +227,7 @@ class ParamSchedulerHook(PeriodicHook):
 
     def _rescale(self) -> None:
         """Carry an LR chosen on resume into the schedulers, which remember their own base LRs."""
-        waiting = list(self.schedulers) if self._lr_scales else []
-        while waiting:
-            scheduler = waiting.pop()
-            waiting += getattr(scheduler, "_schedulers", [])
+        for scheduler in self._with_parts() if self._lr_scales else ():
             if hasattr(scheduler, "base_lrs"):
                 groups = scheduler.optimizer.param_groups
                 scheduler.base_lrs = [

@@ -42,7 +42,7 @@ def get_position_from_periods(iteration: int, cumulative_periods: Sequence[int])
     return bisect_right(cumulative_periods, iteration)
 
 
-def _as_tuple(name: str, values: Any) -> tuple[Any, ...]:
+def as_tuple(name: str, values: Any) -> tuple[Any, ...]:
     check(
         isinstance(values, Iterable) and not isinstance(values, str),
         f"{name} must be a list, not {values!r}.",
@@ -94,9 +94,7 @@ class Step(Curve):
         if isinstance(self.step, Real | str):
             self._settle(step=whole_number("step", self.step))
         else:
-            self._settle(
-                step=tuple(sorted(whole_number("step", one) for one in _as_tuple("step", self.step)))
-            )
+            self._settle(step=tuple(sorted(whole_number("step", one) for one in as_tuple("step", self.step))))
 
     def __call__(self, base: float, step: int, total: int) -> float:
         passed = step // self.step if isinstance(self.step, int) else bisect_right(self.step, step)
@@ -215,9 +213,9 @@ class CosineRestart(_Targeted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        periods = tuple(whole_number("periods", one) for one in _as_tuple("periods", self.periods))
+        periods = tuple(whole_number("periods", one) for one in as_tuple("periods", self.periods))
         weights = tuple(
-            number("restart_weights", one, 0) for one in _as_tuple("restart_weights", self.weights)
+            number("restart_weights", one, 0) for one in as_tuple("restart_weights", self.weights)
         )
         check(
             periods and len(periods) == len(weights),

@@ -13,7 +13,7 @@ from loggers.events import Plan
 from runner.arguments import check, number, whole_number
 from runner.param_groups import by_name, get_momentum, named_optimizers
 from runner.schedules.timeline import Timeline
-from runner.schedules.updater import ScheduleHook, build_schedule_hook
+from runner.schedules.updater import ScheduleHook, build_lr_hooks, build_schedule_hook
 
 PLAN_POINTS = 1000
 
@@ -110,14 +110,24 @@ def preview_schedule(
 ) -> SchedulePreview:
     """The LR and momentum of each iteration, or of about `points` of them in a longer run.
 
-    `lr` and `momentum` are the optimizer's own values, or dicts of them by the optimizers' names.
+    `lr_config` may be mmengine's `param_scheduler`. `lr` and `momentum` are the optimizer's own values, or
+    dicts of them by the optimizers' names.
     """
     timeline = _timeline(max_epochs, max_iters, iters_per_epoch)
     total = timeline.total_steps or 0
     optimizer = _stand_in(lr, momentum)
-    lr_hook = build_schedule_hook({"policy": "Fixed"} if lr_config is None else lr_config, "Lr")
-    hooks, warnings = [], []
-    for hook in filter(None, (lr_hook, build_schedule_hook(momentum_config, "Momentum"))):
+    skipped: list[str] = []
+    lr_hook, momentum_hook = build_lr_hooks({"policy": "Fixed"} if lr_config is None else lr_config, skipped)
+    check(
+        momentum_hook is None or momentum_config is None,
+        "The momentum has both a scheduler and a momentum_config. Keep one.",
+    )
+    momentum_hook = momentum_hook or build_schedule_hook(momentum_config, "Momentum")
+    hooks, warnings = (
+        [],
+        [f"The schedule of {name} is not shown, and the runner cannot follow it." for name in skipped],
+    )
+    for hook in filter(None, (lr_hook, momentum_hook)):
         check(isinstance(hook, ScheduleHook), f"{type(hook).__name__} is not an LR or momentum updater.")
         if isinstance(hook, ScheduleHook):
             warnings += [
@@ -126,7 +136,7 @@ def preview_schedule(
             hooks.append(hook)
     steps = sample_steps(hooks, timeline, total if points is None else whole_number("points", points, 2))
     values = {tag: row for hook in hooks for tag, row in trace(hook, optimizer, steps).items()}
-    if momentum_config is None:
+    if momentum_hook is None:
         for name, one in named_optimizers(optimizer).items():
             if constant := get_momentum(one.param_groups[0]):
                 values[f"momentum/{name}" if name else "momentum"] = [constant] * len(steps)

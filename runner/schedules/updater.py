@@ -153,12 +153,29 @@ class ScheduleHook(Hook):
 
     def before_train_epoch(self, runner: Any) -> None:
         if self.by_epoch:
+            self._adopt_new_groups(runner)
             self.regular = self.regular_values(runner)
             self.apply(runner, self.regular)
 
     def before_train_iter(self, runner: Any) -> None:
-        if not self.by_epoch or (self.warmup and runner.iter <= self.warmup_iters):
-            self.apply(runner, self.values_at(runner, refresh=not self.by_epoch))
+        has_grown = self._adopt_new_groups(runner)
+        if has_grown or not self.by_epoch or (self.warmup and runner.iter <= self.warmup_iters):
+            self.apply(runner, self.values_at(runner, refresh=has_grown or not self.by_epoch))
+
+    def _adopt_new_groups(self, runner: Any) -> bool:
+        """Give a base value to each group that was added since the last step, as when layers are unfrozen."""
+        has_grown, rows = False, by_name(self.bases)
+        for name, optimizer in named_optimizers(runner.optimizer).items():
+            if (bases := rows.get(name)) and len(bases) < len(optimizer.param_groups):
+                bases += [
+                    self.adopt(name, optimizer, group) for group in optimizer.param_groups[len(bases) :]
+                ]
+                has_grown = True
+        return has_grown
+
+    def adopt(self, name: str, optimizer: Any, group: Group) -> float:
+        """The base value of a group that was added to the optimizer `name` during the run."""
+        return self.initial_value(group)
 
     def describe(self) -> str:
         text = (
@@ -182,6 +199,15 @@ class ScheduleHook(Hook):
                 self._saved_description,
                 self.describe(),
             )
+
+
+def build_lr_hooks(config: Any, skipped: list[str] | None = None) -> tuple[Hook | None, Hook | None]:
+    """The LR's hook and, for a `param_scheduler` that schedules it too, the momentum's."""
+    from runner.hooks.scheduler_list import build_list_hooks, is_scheduler_list  # It builds on this module.
+
+    if is_scheduler_list(config):
+        return build_list_hooks(config, skipped=skipped)
+    return build_schedule_hook(config, "Lr"), None
 
 
 def build_schedule_hook(config: Any, kind: str) -> Hook | None:

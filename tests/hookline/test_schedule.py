@@ -1,8 +1,12 @@
+import copy
 import csv
+import json
 from pathlib import Path
 
 import pytest
+import torch
 import typer
+import yaml
 from typer.testing import CliRunner
 
 from hookline.commands.schedule import schedule
@@ -146,6 +150,36 @@ _base_.data.workers = 0
     }
 
 
+def test_a_config_has_attributes_and_is_saved_as_a_plain_mapping():
+    config = load_config(write("a.py", CONFIGS["a.py"] + "stages = [dict(size=3)]"))
+    assert (config.lr_config.policy, config.stages[0].size) == ("step", 3)
+    changed = copy.deepcopy(config)
+    changed.optimizer.lr = 1
+    assert (changed["optimizer"]["lr"], config.optimizer.lr) == (1, 0.02)
+    with pytest.raises(AttributeError, match="Did you mean 'lr_config'"):
+        _ = config.lr_confg
+    torch.save(config, "config.pt")
+    saved = [yaml.safe_load(dump(config)) for dump in (yaml.dump, yaml.safe_dump, json.dumps)]
+    assert [*saved, torch.load("config.pt", weights_only=True)] == [config] * 4
+
+
+def test_an_mmengine_config():
+    config = """\
+optim_wrapper = dict(type='AmpOptimWrapper', optimizer=dict(type='AdamW', lr=0.02), clip_grad=None)
+param_scheduler = [
+    dict(type='LinearLR', start_factor=0.001, by_epoch=False, begin=0, end=50),
+    dict(type='MultiStepLR', milestones=[8, 11, 12]),
+    dict(type='CosineAnnealingParamScheduler', param_name='weight_decay'),
+]
+train_cfg = dict(by_epoch=True, max_epochs=12, max_iters=5)
+"""
+    result = run(write("a.py", config), "--iters-per-epoch", "20")
+    lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+    assert lines[0] == "a.py: 240 iters (12 epochs); warm-up: 50 iters (2.5 epochs)"
+    assert {"learning_rate 2e-05 0.02 50 2e-05 0.0002", "momentum 0.9 0.9 1 0.9 0.9"} <= set(lines)
+    assert "[12] are never reached" in result.stderr and "weight_decay is not shown" in result.stderr
+
+
 BOMB = "a0: &a0 [0, 0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))
 
 
@@ -175,7 +209,34 @@ BOMB = "a0: &a0 [0, 0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ),
         ("x.py", "_base_ = 'a.py'\nlr_config = dict(policy='poly')", "a.py, line 3: .* no argument 'step'"),
         ("x.py", "lr_config = None", "how long the run is"),
-        ("x.py", "param_scheduler = []", "param_scheduler is not read"),
+        ("x.py", "param_scheduler = []", "Set max_epochs or max_iters in train_cfg"),
+        ("x.py", "param_schedular = []", "Is 'param_schedular' meant to be 'param_scheduler'"),
+        ("x.py", "with read_base():\n  from .a import *", "line 1: .* read_base"),
+        ("x.py", "_base_ = 'mmnothing::a.py'", "mmnothing, which is not installed"),
+        (
+            "x.py",
+            "_base_ = 'a.py'\n\noptimizer = dict(momentun=0.8)",
+            "x.py, line 3: .* Did you mean 'momentum'",
+        ),
+        (
+            "x.yaml",
+            "{lr_config: {policy: poly}, total_iters: 9, optimizer: {type: SGD, learning_rate: 1}}",
+            "be 'lr'",
+        ),
+        (
+            "x.yaml",
+            "{lr_config: {policy: poly}, total_iters: 9, optimizer: {LR: 1}}",
+            "Is 'LR' meant to be 'lr'",
+        ),
+        ("x.yaml", "{lr_config: {policy: poly}, total_iters: 9, optimiser: {lr: 1}}", "Is 'optimiser' meant"),
+        ("x.yaml", "a: 1\nb:\xa02\nc: 3", "line 2: column 3 has a no-break space"),
+        ("x.yaml", "a:\n\xa0\xa0b: 2", "line 2: column 1 has a no-break space"),
+        ("x.toml", "a = 1\nb\xa0= 2", "line 2: column 2 has a no-break space"),
+        ("x.toml", "a = \u201cstep\u201d", "left double quotation mark"),
+        ("x.json", '{"a": 1, // one\n"b": 2}', "line 1: JSON has no comments"),
+        ("x.json", '{"a": [1,]}', "no comma after the last item"),
+        ("x.json", " ", "the file is empty"),
+        ("x.toml", "", "it is empty"),
         ("x.txt", "", "must end in"),
     ],
     ids=lambda value: value[:24],
