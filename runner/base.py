@@ -25,7 +25,7 @@ from runner.checkpoint.files import PathLike, make_folder
 from runner.checkpoint.loading import DDP_PREFIX, load_checkpoint
 from runner.checkpoint.resume import Resumption
 from runner.checkpoint.saver import Saver
-from runner.checkpoint.search import find_latest_checkpoint
+from runner.checkpoint.search import find_latest_checkpoint, newer_in_store
 from runner.dist import broadcast_object, follow_device, get_dist_info
 from runner.models import call_step, eval_mode, unwrap
 from runner.param_groups import get_lr, get_momentum, per_group
@@ -189,6 +189,7 @@ class BaseRunner(HookRegistration, ABC):
         length: str | None = None,
         resume_data: bool = True,
         new_run: bool = False,
+        fork: bool = False,
         weights_only: bool = True,
     ) -> None:
         """Make the next `run` continue from `checkpoint`.
@@ -196,20 +197,37 @@ class BaseRunner(HookRegistration, ABC):
         `lr` and `length` are "checkpoint" or "config", and say which wins where they differ; left out, the
         checkpoint's LR and the config's length win, with a warning. `resume_data=False` does not seek to the
         saved place in the data. `new_run=True` logs to a new run. `weights_only=False` trusts any pickle.
+
+        `fork=True` starts a new run from the checkpoint's weights, optimizer state and place in the data. It
+        follows its own config's schedule and length, and its curves begin with its parent's.
         """
-        resumed = Resumption(self, checkpoint, map_location, weights_only, length, resume_data, new_run)
+        resumed = Resumption(self, checkpoint, map_location, weights_only, length, resume_data, new_run, fork)
         resumed.load(resume_optimizer, lr)
         self.resumed = resumed
         self.logger.info(
-            "Resumed from %s at epoch %d, iteration %d", redact_text(str(checkpoint)), self.epoch, self.iter
+            "%s from %s at epoch %d, iteration %d",
+            "Forked" if fork else "Resumed",
+            redact_text(str(checkpoint)),
+            self.epoch,
+            self.iter,
         )
 
-    def auto_resume(self, folder: PathLike | None = None, **options: Any) -> Path | None:
-        """`resume` from the newest whole checkpoint in `folder` (the work dir), if there is one."""
+    def auto_resume(
+        self, folder: PathLike | None = None, *, fallback: str | None = None, **options: Any
+    ) -> Any:
+        """`resume` from the newest whole checkpoint in `folder` (the work dir), and return its path or None.
+
+        `fallback` is a run in the store, as in "store://NAME". If that has a later checkpoint, it is used, and
+        its reference is returned.
+        """
         folders = [folder] if folder is not None else self.saver.folders()
-        check(folders, "auto_resume needs a folder, since the runner has no work_dir.")
+        check(folders or fallback, "auto_resume needs a folder, since the runner has no work_dir.")
         follow_device(self.model)
-        found = find_latest_checkpoint(*folders, logger=self.logger) if self.rank == 0 else None
+        found: Path | str | None = None
+        if self.rank == 0:
+            found = local = find_latest_checkpoint(*folders, logger=self.logger)
+            if fallback is not None:
+                found = newer_in_store(fallback, local, self.logger) or local
         if (found := broadcast_object(found)) is not None:
             self.resume(found, **options)
         return found

@@ -47,7 +47,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def laid_out_like(value: Tensor, target: Tensor) -> Tensor:
-    """`value`, sharded as `target` is. One of another shape, such as Adafactor's row means, is replicated."""
+    """`value`, sharded as `target` is. One of another shape, such as a factored moment, is replicated."""
     if not is_dtensor(target):
         return whole(value)
     from torch.distributed.tensor import Replicate, distribute_tensor

@@ -15,10 +15,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from loggers.errors import FormatError
+from loggers.hooks.hook import Hook
 from runner.arguments import check, one_of
 from runner.averaging import buffer_name
 from runner.checkpoint.files import CheckpointError, PathLike
+from runner.checkpoint.forks import check_fork, forget_parent
 from runner.checkpoint.loading import DDP_PREFIX, CheckpointLoader, load_state_dict, rename_keys
+from runner.checkpoint.optimizer_state import lay_out_for, take_settings_of
 from runner.checkpoint.saver import FORMAT_VERSION, base_lrs
 from runner.data import IterLoader, generators_of, length_of
 from runner.models import unwrap
@@ -26,7 +29,6 @@ from runner.param_groups import all_groups, get_lr, named_optimizers, set_lr
 from runner.randomness import capture_rng, restore_rng
 from runner.schedules.preview import trace
 from runner.schedules.updater import ScheduleHook
-from runner.sharding import is_dtensor, laid_out_like
 
 if TYPE_CHECKING:
     from runner.base import BaseRunner
@@ -44,10 +46,13 @@ class Resumption:
         length: str | None,
         resume_data: bool,
         new_run: bool,
+        fork: bool = False,
     ) -> None:
+        check(not (fork and new_run), "Pass fork=True or new_run=True, not both. A fork is a new run too.")
         self.runner = runner
+        self.is_fork = fork
         self.path = Path(source).expanduser().resolve()
-        self._length = length and one_of("length", length, _SOURCES)
+        self._length = one_of("length", length, _SOURCES) if length else "config" if fork else None
         self._resume_data, self._new_run = resume_data, new_run
         location = "cpu" if map_location == "default" else map_location
         self._checkpoint = CheckpointLoader.load_checkpoint(
@@ -62,6 +67,8 @@ class Resumption:
         """What only hookline's own checkpoints hold. Empty for mmcv's."""
         if self.state.get("version", FORMAT_VERSION) > FORMAT_VERSION:
             raise FormatError(f"{source} was written by a newer hookline. Upgrade to resume from it.")
+        if fork:
+            forget_parent(self.meta, self.state, source)
         self.averages: dict[str, torch.Tensor] = {}
         """EMA's averaged weights, by the names of the tensors that they follow."""
         self.lr_scales: list[float] = []
@@ -74,7 +81,7 @@ class Resumption:
 
     def load(self, resume_optimizer: bool, lr: str | None) -> None:
         runner, checkpoint = self.runner, self._checkpoint
-        lr = lr and one_of("lr", lr, _SOURCES)
+        lr = one_of("lr", lr, _SOURCES) if lr else "config" if self.is_fork else None
         self._checkpoint = {}  # The weights should not stay in memory for the whole run.
         self._load_weights(checkpoint)
         if resume_optimizer and runner.optimizer is not None:
@@ -86,6 +93,8 @@ class Resumption:
         runner._epoch, runner._iter = self.meta.get("epoch", 0), self.meta["iter"]
         if not self.state and "mmcv_version" in self.meta:
             self._fix_mmcv_counters()
+        if self.is_fork:  # The parent's meta is the parent's config.
+            return
         inherited = {key: value for key, value in self.meta.items() if key not in ("epoch", "iter", "time")}
         own = runner.meta if runner.meta is not None else {}
         own["hook_msgs"] = {**own.get("hook_msgs", {}), **inherited.get("hook_msgs", {})}
@@ -126,8 +135,11 @@ class Resumption:
                 f"The checkpoint's optimizers are {list(states)}, not {list(optimizers)}. {advice}"
             )
         for name, optimizer in optimizers.items():
+            lay_out_for(optimizer, states[name])
+            if self.is_fork and choice == "config":
+                take_settings_of(optimizer, states[name])
             try:
-                optimizer.load_state_dict(_laid_out_for(optimizer, states[name]))
+                optimizer.load_state_dict(states[name])
             except ValueError as error:
                 raise CheckpointError(
                     f"The checkpoint's optimizer does not fit: {error}. {advice}"
@@ -148,7 +160,7 @@ class Resumption:
             )
         else:
             runner.logger.info("%s; the %s's is used.", message, choice)
-        if choice == "config":
+        if choice == "config" and not self.is_fork:
             self.lr_scales = [now / was if was else 1.0 for was, now in zip(old, configured, strict=True)]
             for group, was, now in zip(all_groups(runner.optimizer), old, configured, strict=True):
                 set_lr(group, now * (get_lr(group) / was) if was else now)
@@ -233,8 +245,10 @@ class Resumption:
     def restore(self) -> None:
         """After `before_run`: give the hooks their state."""
         runner = self.runner
+        if self.is_fork:
+            check_fork(runner, self.path)
         if self.state:
-            for key in sorted(runner.dispatcher.stateful().keys() - self.state["hooks"].keys()):
+            for key in sorted(self._continued_hooks().keys() - self.state["hooks"].keys()):
                 runner.logger.warning("%s holds no state for %s, which starts afresh.", self.path.name, key)
         self._restore_hooks()
         runner.call_hook("after_resume")
@@ -247,10 +261,19 @@ class Resumption:
 
     def has_state_for(self, hook: object) -> bool:
         keys = self.state.get("hooks", {})
-        return any(one is hook and key in keys for key, one in self.runner.dispatcher.stateful().items())
+        return any(one is hook and key in keys for key, one in self._continued_hooks().items())
+
+    def owes(self, hook: object, stage: str) -> bool:
+        """Whether `finish_stage` is still to run this hook."""
+        hooks = self.runner.dispatcher.stateful()
+        return self._stage == stage and any(hooks.get(key) is hook for key in self.state["owed"])
+
+    def _continued_hooks(self) -> dict[str, Hook]:
+        hooks = self.runner.dispatcher.stateful()
+        return {key: hook for key, hook in hooks.items() if not (self.is_fork and _restarts_in_fork(hook))}
 
     def _restore_hooks(self) -> None:
-        for key, hook in self.runner.dispatcher.stateful().items():
+        for key, hook in self._continued_hooks().items():
             if key in self.state.get("hooks", {}):
                 hook.load_state_dict(copy.deepcopy(self.state["hooks"][key]))
 
@@ -317,13 +340,5 @@ class Resumption:
         setattr(runner, counter, getattr(runner, counter) + 1)
 
 
-def _laid_out_for(optimizer: Any, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The optimizer's saved state, with each tensor sharded as its weight is now."""
-    numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    for number, param in zip(numbers, params, strict=False):
-        state = saved.get("state", {}).get(number)
-        for key, value in state.items() if isinstance(state, dict) else ():
-            if isinstance(value, torch.Tensor) and (value.ndim or is_dtensor(value)):
-                state[key] = laid_out_like(value, param)
-    return saved
+def _restarts_in_fork(hook: Hook) -> bool:
+    return isinstance(hook, ScheduleHook) or getattr(hook, "restarts_in_fork", False)

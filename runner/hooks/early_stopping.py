@@ -21,6 +21,7 @@ class EarlyStoppingHook(Hook):
     """
 
     priority = "LOWEST"
+    restarts_in_fork = True  # A parent that has run out of patience is the usual start of a cooldown.
 
     def __init__(
         self,

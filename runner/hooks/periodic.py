@@ -37,6 +37,8 @@ class PeriodicHook(Hook):
 class SavingHook(PeriodicHook):
     """Writes checkpoints to the work dir or, given `out_dir`, to a folder in it named after the work dir."""
 
+    restarts_in_fork = True  # The parent's files and best scores stay the parent's.
+
     def __init__(self, by_epoch: bool | None, out_dir: PathLike | None) -> None:
         super().__init__(by_epoch)
         self._out_dir_given = out_dir

@@ -76,11 +76,13 @@ class HookedRun:
         self._scratch = (
             None if runner.work_dir or not self._is_rank_zero else tempfile.mkdtemp("", "hookline-")
         )
+        is_fork = resume is not None and "is_fork" in resume
         self.run = Run(
             runner.work_dir or self._scratch or ".",
             backends,
             config=runner_config(runner),
-            resume=resume,
+            resume=None if is_fork else resume,
+            fork=resume if is_fork else None,
             timeout=max(
                 (t for hook in hooks if (t := getattr(hook, "timeout", None)) is not None), default=None
             ),

@@ -1,0 +1,52 @@
+"""What makes a resume a fork: a new run that takes training's state from its parent, and leaves it the rest."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from loggers._util.secrets import redact_text
+from loggers.journal.origins import signature_of
+from loggers.run.origins import origin_in
+from runner.arguments import check
+from runner.checkpoint.files import PathLike
+
+if TYPE_CHECKING:
+    from runner.base import BaseRunner
+
+
+def forget_parent(meta: dict[str, Any], state: dict[str, Any], source: PathLike) -> None:
+    """Take out of a checkpoint what would lead the fork to its parent's files, or into its trackers' runs."""
+    meta.pop("hook_msgs", None)
+    if recorded := state.get("recorder"):
+        recorded["memory"] = {}
+        if run := recorded["run"]:
+            run["is_fork"] = True
+            if str(source).startswith("store://"):
+                _add_store(run, str(source))
+
+
+def _add_store(run: dict[str, Any], reference: str) -> None:
+    """The parent's curves are in the store that its checkpoint came from, wherever its work dir was."""
+    from loggers.store.references import parse_reference
+    from loggers.store.store import store_url
+
+    places = [*origin_in(run, "fork").places, redact_text(store_url(parse_reference(reference)[2]))]
+    run["places"] = places = list(dict.fromkeys(places))
+    run["signature"] = signature_of(places)
+
+
+def check_fork(runner: BaseRunner, checkpoint: Path) -> None:
+    hook: Any
+    for hook in runner.hooks:
+        saves = hasattr(hook, "checkpoint_folder") and getattr(hook, "save_best", True)
+        check(
+            not (saves and Path(hook.out_dir).resolve() == checkpoint.parent),
+            f"The fork would save over its parent's checkpoints in {checkpoint.parent}. Give it a work_dir of its own.",
+        )
+    name = "max_epochs" if runner.by_epoch else "max_iters"
+    done, length = runner.epoch if runner.by_epoch else runner.iter, getattr(runner, name)
+    check(
+        not runner.workflow.training or done < length,
+        f"The fork has nothing to train: it starts at {done}, and {name}={length} counts its parent's part too.",
+    )
