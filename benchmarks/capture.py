@@ -15,6 +15,7 @@ import loggers
 from benchmarks.common import scratch
 
 STEP_SECONDS, BLOCK, PAIRS = 0.003, 40, 40
+SETTLE_SECONDS = 0.2
 
 
 def make_step(batch_size, writer=None):
@@ -37,7 +38,7 @@ def make_step(batch_size, writer=None):
 
 def median_seconds(step):
     times = []
-    for number in range(BLOCK):
+    for number in range(1, BLOCK + 1):
         started = time.perf_counter()
         step(number)
         times.append(time.perf_counter() - started)
@@ -54,10 +55,15 @@ def fitting_batch_size():
 def measure(step):
     plain, added = [], []
     for _ in range(PAIRS):
+        time.sleep(SETTLE_SECONDS)
         plain.append(median_seconds(step))
         with loggers.capture("work") as captured:
+            step(0)
+            time.sleep(
+                SETTLE_SECONDS
+            )  # the first step opens the run, and a thread then asks git for the commit
             added.append(median_seconds(step) - plain[-1])
-        if len(loggers.read_run(captured.run.path).scalars("train/backward_loss")[0]) != BLOCK:
+        if len(loggers.read_run(captured.run.path).scalars("train/backward_loss")[0]) != BLOCK + 1:
             raise SystemExit("steps are missing from the run")
     return statistics.median(plain), statistics.median(added)
 

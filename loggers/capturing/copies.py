@@ -48,7 +48,7 @@ class Copies:
             rows.setdefault(place[0], {})[place[1]] = self._mean(place, number, own_step)
         for row_mode, row_values in rows.items():
             row = Scalars(mode=row_mode, step=self._step, values=row_values)
-            run.record(row, start_transfer(row))
+            run.record(row, start_transfer(row, recording.drops))
 
     def other(self, kind: str, name: str, value: Any, script_step: Any, mode: str = "train") -> None:
         """`kind` is text, image or histogram."""

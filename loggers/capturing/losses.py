@@ -25,9 +25,8 @@ class Losses:
         """By an optimizer's list of groups, which its wrappers share: how many values its `zero_grad` voided."""
         self._scale: Any = None
         self._is_in_step = self._has_closure_run = False
-        self._is_uncounted = False
         patches = recording.patches
-        patches.watch(torch.autograd, "backward", before=self._backward_begins, after=self._backward)
+        patches.watch(torch.autograd, "backward", after=self._backward)
         patches.watch(torch.optim.Optimizer, "zero_grad", before=self._zero_grad)
         self._watch_scaler(torch.amp.GradScaler)
         patches.when_imported(
@@ -59,46 +58,33 @@ class Losses:
         if self._values and not self._has_closure_run:
             self._cleared_at[id(optimizer.param_groups)] = len(self._values)
 
-    def _backward_begins(self, *_: Any, **__: Any) -> None:
-        self._is_uncounted = True
-
     def _backward(self, result: None, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
-        # Activation checkpointing calls `backward` from inside a pass, and a tensor subclass from inside the call.
-        if not self._is_uncounted or torch._C._current_graph_task_id() != -1:
+        # L-BFGS calls its closure again at trial points, and activation checkpointing calls from inside a pass.
+        if self._has_closure_run or torch._C._current_graph_task_id() != -1:
             return
-        self._is_uncounted = False
-        if (
-            self._has_closure_run or is_building_cuda_graph()
-        ):  # L-BFGS calls its closure again at trial points
-            return
+        losses = _as_tuple(tensors)
+        if torch.overrides.has_torch_function(losses):
+            return  # torch has passed the call to the subclass or mode, which made it again
         if self._recording.run is None and not self._recording.may_record():
             return
         self._has_closure_run = self._is_in_step
         if len(self._values) >= _MAX_WAITING:
             self._values, self._cleared_at = [sum(self._values)], {}
-        if isinstance(tensors, torch.Tensor) and grad_tensors is None:
-            self._add(tensors, None)
-            return
-        losses = _as_list(tensors)
-        weights = [None] * len(losses) if grad_tensors is None else _as_list(grad_tensors)
-        for loss, weight in zip(losses, weights, strict=True):
-            self._add(loss, weight)
+        if type(tensors) is torch.Tensor and tensors.is_cpu and grad_tensors is self._scale is None:
+            self._values.append(tensors.item())
+        elif not is_building_cuda_graph():
+            weights = [None] * len(losses) if grad_tensors is None else _as_tuple(grad_tensors)
+            for loss, weight in zip(losses, weights, strict=True):
+                self._add(loss, weight)
 
     def _add(self, loss: Any, weight: Any) -> None:
-        if type(loss) is not torch.Tensor and hasattr(loss, "placements"):
-            # Reading a sharded DTensor is a collective call, which the other ranks would never join.
-            loss = loss.detach().to_local() if all(at.is_replicate() for at in loss.placements) else None
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            self._recording.cannot(
-                "train/backward_loss",
-                "backward() was called on something that is not one number on this rank; "
-                "'train/backward_loss' leaves it out",
-            )
-            return
-        value = _snapshot(loss)
-        if weight is not None:
-            value = value * _snapshot(weight)
-        self._values.append(value if self._scale is None else value / _snapshot(self._scale))
+        try:
+            value = _snapshot(loss) if weight is None else _snapshot(loss) * _snapshot(weight)
+        except ValueError as error:
+            message = f"'train/backward_loss' leaves out what backward() was called on: {error}"
+            self._recording.cannot("train/backward_loss", message)
+        else:
+            self._values.append(value if self._scale is None else value / _snapshot(self._scale))
 
 
 def _snapshot(tensor: torch.Tensor) -> Any:
@@ -107,5 +93,5 @@ def _snapshot(tensor: torch.Tensor) -> Any:
     return value if type(value) is float else value.reshape(()).to(torch.float32, copy=True)
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, (list, tuple)) else (value,)

@@ -65,7 +65,7 @@ class _Steps:
 
     def forget(self) -> None:
         self._curves: list[_Curves] = []
-        self._by_optimizer: weakref.WeakKeyDictionary[Optimizer, _Curves | None] = weakref.WeakKeyDictionary()
+        self._left_out: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_stepped = False
         self._skipped = 0
 
@@ -74,19 +74,18 @@ class _Steps:
 
     def before(self, optimizer: Optimizer, *_: Any) -> None:
         self._has_stepped = True
-        if self._recording.open() is None or is_building_cuda_graph():
-            return
-        try:
-            curves = self._by_optimizer[optimizer]
-        except KeyError:
-            curves = self._by_optimizer[optimizer] = self._meet(optimizer)
+        curves = self._curves_of(optimizer)
+        if curves is None and optimizer not in self._left_out and self._recording.open():
+            curves = self._meet(optimizer)
+            if curves is None:
+                self._left_out.add(optimizer)
         if curves is not None:
             curves.schedule = {}
             curves.reader.read(optimizer, curves.schedule)
             self._losses.step_begins()
 
     def after(self, optimizer: Optimizer, *_: Any, is_skipped: bool = False) -> None:
-        recording, curves = self._recording, self._by_optimizer.get(optimizer)
+        recording, curves = self._recording, self._curves_of(optimizer)
         # There is no schedule the second time, when a subclass's `step` has called its parent's.
         if curves is None or curves.schedule is None or (run := recording.run) is None:
             return
@@ -103,7 +102,8 @@ class _Steps:
             self._skipped += 1
             values["skipped_steps"] = float(self._skipped)
         row = Scalars(mode="train", step=recording.step, values=values, schedule=schedule)
-        run.record(row, start_transfer(row))
+        if type(loss) is float or not is_building_cuda_graph():
+            run.record(row, start_transfer(row, recording.drops))
 
     def before_scaler(self, *_: Any, **__: Any) -> None:
         self._has_stepped = False
@@ -115,6 +115,12 @@ class _Steps:
         if isinstance(optimizer := unwrap_optimizer(optimizer), Optimizer):
             self.before(optimizer)
             self.after(optimizer, is_skipped=True)
+
+    def _curves_of(self, optimizer: Optimizer) -> _Curves | None:
+        for curves in self._curves:
+            if curves.optimizer() is optimizer:
+                return curves
+        return None
 
     def _meet(self, optimizer: Optimizer) -> _Curves | None:
         """None for a wrapper: the optimizers inside it make the real steps."""

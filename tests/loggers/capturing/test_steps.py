@@ -160,7 +160,16 @@ def test_only_outermost_scalars_count_with_their_weights(capturing):
             model(torch.ones(2, 3)).backward(torch.ones(2, 1))
         optimizer.step()
     assert result.record.scalars(LOSS) == ([1], [-loss.item()])
-    assert len(result.notices) == 1 and "not one number" in result.notices[0]
+    assert len(result.notices) == 1 and "not one real number" in result.notices[0]
+
+
+def test_a_default_device_counts_each_loss_once(capturing):
+    with capturing() as result, torch.device("cpu"):
+        model, optimizer = setup()
+        losses = train(model, optimizer)
+        torch.autograd.backward([loss := loss_of(model)])
+        optimizer.step()
+    assert result.record.scalars(LOSS)[1] == [*losses, loss.item()]
 
 
 def test_a_loss_on_a_device_is_not_waited_for(capturing, mocker):
@@ -226,7 +235,7 @@ def test_an_error_has_no_frame_of_ours_and_fails_the_run(capturing, tmp_path):
 
 
 def test_a_fault_of_ours_is_one_notice(capturing, mocker):
-    mocker.patch("loggers.capturing.losses.to_number", side_effect=OSError("broken"))
+    mocker.patch("loggers.capturing.losses._as_tuple", side_effect=OSError("broken"))
     with capturing() as result:
         train(*setup(), steps=3)
     assert result.record.scalars("learning_rate")[0] == [1, 2, 3]
