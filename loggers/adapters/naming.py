@@ -21,7 +21,7 @@ class Naming:
 
     def __init__(self) -> None:
         self.is_watching = False
-        """Whether the plain LR and momentum tags belong to a watched optimizer."""
+        """An optimizer is watched, so a logged LR is a value like any other, as in `Run.log`."""
         self.scores: dict[int, dict[str, float]] = {}
         """The evaluations so far, by step and tag."""
         self._tags = Tags()
@@ -31,8 +31,9 @@ class Naming:
         values = {str(name): value for name, value in metrics.items()}
         row = {}
         for name, tag in self._tags.of_all(values, mode).items():
-            if self.is_watching and tag != name and is_schedule(tag):
-                tag = f"{tag.partition('/')[0]}/{name}"
+            if self.is_watching and is_schedule(tag):
+                bare = re.sub(rf"^{mode}[_/]", "", name)
+                tag = f"{mode}/{name if bare in values else bare}"
             row[tag] = values[name]
         return row
 

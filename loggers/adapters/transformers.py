@@ -201,6 +201,8 @@ class HooklineCallback(TrainerCallback):
         if state.global_step > self._first_step:  # a resume with nothing left to do reports a loss of 0
             # `train_loss` is the mean of the whole run, and comes at the step of the last `loss`.
             values = {"mean_loss" if name == "train_loss" else name: value for name, value in values.items()}
+            if "num_input_tokens_seen" in values:  # then each training row has a `train_runtime` of its own
+                values["total_runtime"] = values.pop("train_runtime")
             self._log(args, state, values, "train", model)
 
     def _log(
@@ -270,7 +272,8 @@ def _epoch(state: TrainerState) -> int | None:
 
 
 def _config(args: TrainingArguments, state: TrainerState, model: Any) -> dict[str, Any]:
-    config: dict[str, Any] = args.to_dict()
+    # The trainer puts `<HUB_TOKEN>` for each token, even one that is not set.
+    config = {key: value for key, value in args.to_dict().items() if value != f"<{key.upper()}>"}
     if hasattr(getattr(model, "config", None), "to_dict"):
         config["model"] = model.config.to_dict()
     if state.trial_params:

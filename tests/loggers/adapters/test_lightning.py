@@ -336,7 +336,7 @@ def test_other_loggers_go_on_as_before():
     fitted.fit(model := Model())
     used = {step: row["learning_rate/head"] for step, row in model.used.items()}
     assert curve(read_run("work"), "learning_rate/head") == used
-    assert "learning_rate/lr-SGD/head" in read_run("work").keys()
+    assert "train/lr-SGD/head" in read_run("work").keys()
     assert fitted.loggers == [logger]
     assert "train_loss" in Path("csv/lightning_logs/version_0/metrics.csv").read_text()
     assert Path(fitted.checkpoint_callback.best_model_path).is_relative_to("csv")

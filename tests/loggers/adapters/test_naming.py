@@ -26,3 +26,9 @@ def test_a_repeated_evaluation_adds_only_what_is_new():
     ]:
         naming.remember(added := naming.beside_earlier(row, 7), 7)
         assert added == expected
+
+
+def test_a_logged_rate_is_a_plain_value_beside_a_watched_one():
+    naming = Naming()
+    naming.is_watching = True
+    assert naming.tagged({"train/lr": 1, "lr-SGD": 2}, "train") == {"train/lr": 1, "train/lr-SGD": 2}

@@ -263,6 +263,13 @@ def test_each_trial_of_a_search_has_its_own_name_and_checkpoints():
         assert max(record.scalars("learning_rate")[1]) == record.config["trial"]["learning_rate"]
 
 
+def test_the_closing_row_overwrites_nothing_when_tokens_are_counted(caplog):
+    trained = trainer(HooklineCallback(), max_steps=3, include_num_input_tokens_seen=True)
+    result = trained.train()
+    assert read_run("out").scalars("train/total_runtime") == ([3], [result.metrics["train_runtime"]])
+    assert "hookline" not in [each.name for each in caplog.records]
+
+
 def test_a_resume_with_nothing_left_to_do_keeps_the_mean_loss():
     result = trainer(HooklineCallback(), num_train_epochs=1).train()
     trainer(HooklineCallback(), num_train_epochs=1).train(resume_from_checkpoint=True)
