@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from loggers.errors import ArgumentError, suggest
+from loggers.errors import ArgumentError
 from loggers.record import RunRecord
 from loggers.record.scan import Floats
 from loggers.sweep.metrics import schedule_of
-from loggers.sweep.names import natural
+from loggers.sweep.names import natural, nearest
 
 AXIS_TITLES = {"iteration": "iteration", "epoch": "epoch", "percent": "% of the run", "time": "minutes"}
 
@@ -56,7 +56,7 @@ def find_axis(name: str, records: Sequence[RunRecord]) -> str:
     for spelling in (name, f"train/{name}"):
         if found := spelling if spelling in tags else by_lower.get(spelling.lower()):
             return found
-    raise ArgumentError(f"there is no axis {name!r}. {suggest(name, axis_choices(records))}")
+    raise ArgumentError(f"there is no axis {name!r}. {nearest(name, axis_choices(records))}")
 
 
 def axis_choices(records: Iterable[RunRecord]) -> list[str]:

@@ -14,7 +14,7 @@ from loggers.charts.panels import PALETTE, Panel
 from loggers.charts.subjects import Marks
 from loggers.charts.traces import BANDS
 from loggers.errors import ArgumentError, require
-from loggers.sweep.names import short_labels
+from loggers.sweep.names import name_some, short_labels
 
 INK, MUTED, GRID = "#1c2330", "#667085", "#e7eaf0"
 FORMATS = {"png": "matplotlib", "svg": "matplotlib", "pdf": "matplotlib", "html": "plotly"}
@@ -224,10 +224,6 @@ def _apart(overlay: Overlay, curves: Sequence[Curve]) -> list[str]:
         if names := [printable(overlay.labels[run]) for run in runs]:
             notes.append(f"{words}: {name_some(names)}.")
     return notes
-
-
-def name_some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

@@ -20,11 +20,11 @@ from loggers.charts.panels import Panel, arrange
 from loggers.charts.results import compose_results
 from loggers.charts.subjects import Subject
 from loggers.charts.traces import Points, check_band
-from loggers.errors import ArgumentError, suggest
+from loggers.errors import ArgumentError
 from loggers.record.choose import Paths, read_runs
 from loggers.record.output import output_file
 from loggers.sweep.groups import find_entry
-from loggers.sweep.names import find_tags
+from loggers.sweep.names import find_tags, nearest
 from loggers.sweep.response import response
 from loggers.sweep.table import Names, chosen, listed
 from loggers.sweep.trials import Trial
@@ -219,7 +219,7 @@ def _renamed(
     for name, text in (labels or {}).items():
         if (key := known.get(name) or find_entry(name, list(entries))) is None:
             choices = [*entries.values(), *(panel.key for panel in panels)]
-            raise ArgumentError(f"no tag, run or group named {name!r} is drawn. {suggest(name, choices)}")
+            raise ArgumentError(f"no tag, run or group named {name!r} is drawn. {nearest(name, choices)}")
         renamed[key] = text
     texts = [renamed.get(key, label) for key, label in entries.items()]
     if twice := [text for text in renamed.values() if texts.count(text) > 1]:

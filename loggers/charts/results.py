@@ -15,12 +15,11 @@ from loggers.charts.figure import (
     chosen_range,
     colour_of,
     legend_names,
-    name_some,
     printable,
 )
 from loggers.charts.limits import Range, value_range
 from loggers.charts.traces import BANDS
-from loggers.sweep.names import format_number
+from loggers.sweep.names import format_number, name_some
 from loggers.sweep.response import Response
 from loggers.sweep.table import Cell, Row
 

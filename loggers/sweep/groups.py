@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from loggers._util.direction import has_word
-from loggers.errors import ArgumentError, suggest
+from loggers.errors import ArgumentError
+from loggers.sweep.names import nearest
 from loggers.sweep.trials import Trial, as_text, differing_keys, find_key, identity, short_keys
 
 AUTO = "auto"
@@ -158,4 +159,4 @@ def find_baseline(name: str, runs: Mapping[str, str], groups: Sequence[str]) -> 
     if found := known[name] if name in known and name not in groups else find_entry(name, groups):
         return found
     choices = [*groups, *runs.values()]
-    raise ArgumentError(f"there is no run or group {name!r} to be the baseline. {suggest(name, choices)}")
+    raise ArgumentError(f"there is no run or group {name!r} to be the baseline. {nearest(name, choices)}")

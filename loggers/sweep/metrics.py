@@ -21,6 +21,7 @@ _LOGGED_BY_HAND = {
     "train/momentum": "momentum",
 }
 _HEADLINE = re.compile(r"acc|top.?1|mAP|iou|f1|auc|bleu|psnr|dice|score", re.IGNORECASE)
+_NO_RESULT = re.compile(r"[/_](run)?time$|_per_sec|throughput|/(num_.*|epoch|steps?|samples|tokens|memory)$")
 _NOT_A_LOSS = re.compile(r"loss.?(scal|weight|coef)|lossless|gloss")
 _FALLBACK_LOSS = "train/backward_loss"
 
@@ -45,7 +46,7 @@ def main_loss(tags: Iterable[str]) -> str | None:
 def headline_tags(tags: Iterable[str]) -> list[str]:
     """The training loss and the validation metric that tell most about a run."""
     tags = list(tags)
-    scores = (tag for tag in tags if tag.startswith("val/") and not tag.endswith(("/time", "_time")))
+    scores = (tag for tag in tags if tag.startswith("val/") and not _NO_RESULT.search(tag))
     score = min(
         scores,
         key=lambda tag: (lower_is_better(tag), not _HEADLINE.search(tag), "loss" not in tag, len(tag), tag),

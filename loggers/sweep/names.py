@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import difflib
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
-from loggers.errors import ArgumentError, suggest
+from loggers._util.direction import has_word
+from loggers.errors import ArgumentError
 
 K = TypeVar("K")
 _DIGITS = re.compile(r"([0-9]{1,18})")
@@ -41,13 +43,30 @@ def _expression(word: str) -> str:
     return f"{literal}|(?:^|(?<=/)){fnmatch.translate(word)}" if is_pattern(word) else literal
 
 
+def nearest(name: str, known: Collection[str], usual: Collection[str] = ()) -> str:
+    """A sentence with the nearest of `known`, which may be thousands, or else with some of the `usual` ones."""
+    spellings = {option.lower().rpartition(".")[2]: option for option in known}
+    spellings |= {option.lower(): option for option in known}
+    close = [
+        spellings[found] for found in difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.7)
+    ]
+    close += sorted((option for option in known if has_word(option, [name])), key=len)[:3]
+    if close:
+        return f"Did you mean {' or '.join(map(repr, dict.fromkeys(close)))}?"
+    return f"Choose from: {name_some(sorted(usual or known, key=natural), 12) or '(none)'}."
+
+
+def name_some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 def find_tags(wanted: Iterable[str], known: Collection[str]) -> list[str]:
     """The tags that are named, with or without their `train/` or `val/`, or matched by a shell pattern."""
     found = []
     for name in wanted:
         pattern = re.compile(f"(?:[^/]*/)??{fnmatch.translate(name)}", re.IGNORECASE)
         if not (matches := [name] if name in known else sorted(filter(pattern.match, known), key=natural)):
-            raise ArgumentError(f"no run has a tag like {name!r}. {suggest(name, known)}")
+            raise ArgumentError(f"no run has a tag like {name!r}. {nearest(name, known)}")
         found += matches
     return list(dict.fromkeys(found))
 

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from loggers._util.jsonable import flatten
-from loggers.errors import ArgumentError, suggest
+from loggers.errors import ArgumentError
 from loggers.events import Status
 from loggers.record import RunRecord
 from loggers.sweep.metrics import diverged_at
-from loggers.sweep.names import format_number, natural
+from loggers.sweep.names import format_number, natural, nearest
 
 
 class Result(msgspec.Struct, array_like=True, frozen=True):
@@ -144,11 +144,8 @@ def matching_keys(name: str, trials: Sequence[Trial]) -> list[str]:
 def find_key(name: str, trials: Sequence[Trial]) -> str:
     found = matching_keys(name, trials)
     if not found:
-        known = all_keys(trials)
-        ends = [key.rpartition(".")[2] for key in known]
-        raise ArgumentError(
-            f"no run has a config key or tag {name!r}. {suggest(name, [*known, *ends, *_FIELDS])}"
-        )
+        choices = nearest(name, [*all_keys(trials), *_FIELDS], differing_keys(trials))
+        raise ArgumentError(f"no run has a config key or tag {name!r}. {choices}")
     if len({tuple(identity(trial.get(key)) for trial in trials) for key in found}) > 1:
         raise ArgumentError(f"{name!r} could be {' or '.join(map(repr, found))}. Name one in full.")
     return found[0]

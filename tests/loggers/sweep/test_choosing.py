@@ -117,3 +117,18 @@ def test_the_loss_that_was_backpropagated_is_shown_only_when_there_is_no_other()
 def test_small_values_are_written_in_scientific_notation():
     assert [*map(format_number, (2e-7, 2.5e-5, 0.05, 0, 1e6))] == ["2e-7", "2.5e-5", "0.05", "0", "1e6"]
     assert format_number(1234.5, 2) == "1200"
+
+
+def test_a_speed_is_never_the_main_validation_metric():
+    assert headline_tags(["val/loss", "val/runtime", "val/steps_per_second", "val/num_tokens"]) == [
+        "val/loss"
+    ]
+
+
+def test_an_unknown_key_among_hundreds_gets_those_that_have_its_word_or_those_that_differ():
+    same = {f"option_{n}": n for n in range(300)} | {"per_device_train_batch_size": 8}
+    runs = trials(same | {"learning_rate": 1}, same | {"learning_rate": 2})
+    with pytest.raises(ArgumentError, match=r"Did you mean 'per_device_train_batch_size'\?$"):
+        find_key("batch_size", runs)
+    with pytest.raises(ArgumentError, match=r"Choose from: learning_rate\.$"):
+        find_key("lr", runs)
