@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from loggers.events import Plan
+from loggers.run.optimizers import OptimizersReader
 from runner.arguments import check, number, whole_number
 from runner.param_groups import by_name, get_momentum, named_optimizers
 from runner.schedules.timeline import Timeline
 from runner.schedules.updater import ScheduleHook, build_lr_hooks, build_schedule_hook
 
 PLAN_POINTS = 1000
+_NAMING_KEYS = ("name", "group_name", "initial_lr", "initial_momentum", "fix_lr")
 
 
 class SimulatedRunner:
@@ -63,6 +66,36 @@ def trace(hook: ScheduleHook, optimizer: Any, steps: Sequence[int]) -> dict[str,
     return curves
 
 
+def _count_groups(hook: ScheduleHook) -> int:
+    """Those whose values a plan has to work out: one, if they all start alike."""
+    rows = by_name(hook.bases).values()
+    return sum(map(len, rows)) if any(len(set(row)) > 1 for row in rows) else 1
+
+
+def trace_groups(hook: ScheduleHook, optimizer: Any, steps: Sequence[int]) -> dict[str, list[float]]:
+    """Each distinct curve's values at `steps`, by the tags under which training will log them."""
+    if _count_groups(hook) == 1:
+        return trace(hook, optimizer, steps)
+    preview, moment = copy.copy(hook), SimulatedRunner(hook.timeline, optimizer)
+    rows = [by_name(preview.values_at(moment.at(step))) for step in steps]
+    # The reader names the curves. It is shown groups whose value is the number of their curve.
+    numbers: dict[tuple[float, ...], float] = {}
+    stand_ins = {}
+    for name, one in named_optimizers(optimizer).items():
+        groups = []
+        for group, curve in zip(
+            one.param_groups, zip(*(row[name] for row in rows), strict=True), strict=False
+        ):
+            is_held = hook.tag == "learning_rate" and group.get("fix_lr")
+            at = -1.0 if is_held else numbers.setdefault(curve, float(len(numbers)))
+            groups.append(
+                {key: group[key] for key in _NAMING_KEYS if key in group} | {"lr": at, "momentum": at}
+            )
+        stand_ins[name] = SimpleNamespace(param_groups=groups)
+    curves, tags = list(numbers), OptimizersReader().read(stand_ins.get("", stand_ins))
+    return {tag: list(curves[int(at)]) for tag, at in tags.items() if tag.startswith(hook.tag) and at >= 0}
+
+
 def plan_run(runner: Any) -> Plan:
     timeline = runner.timeline
     hooks = {hook.tag: hook for hook in runner.hooks if isinstance(hook, ScheduleHook)}
@@ -70,13 +103,16 @@ def plan_run(runner: Any) -> Plan:
     if any(one.param_groups[0].get("fix_lr") for one in named_optimizers(runner.optimizer).values()):
         hooks.pop("learning_rate", None)
     known = [hook for hook in hooks.values() if hook.is_predictable]
-    steps = sample_steps(known, timeline, PLAN_POINTS) if known else []
+    points = PLAN_POINTS // 4 if any(_count_groups(hook) > 20 for hook in known) else PLAN_POINTS
+    steps = sample_steps(known, timeline, points) if known else []
     return Plan(
         total_steps=timeline.total_steps,
         steps_per_epoch=timeline.steps_per_epoch,
         warmup_steps=warmup_steps or None,
         steps=steps,
-        schedule={tag: row for hook in known for tag, row in trace(hook, runner.optimizer, steps).items()},
+        schedule={
+            tag: row for hook in known for tag, row in trace_groups(hook, runner.optimizer, steps).items()
+        },
     )
 
 

@@ -73,8 +73,11 @@ def test_training_and_its_plan_match_mmcv(case):
     planned = plan_run(runner).schedule
     assert planned
     for tag, values in planned.items():
+        tag, _, group = tag.partition("/group_")
         kind, _, name = tag.partition("/")
-        assert values == by_group(lrs if kind == "learning_rate" else momenta)[f"{name or 'main'}/0"]
+        assert (
+            values == by_group(lrs if kind == "learning_rate" else momenta)[f"{name or 'main'}/{group or 0}"]
+        )
 
 
 def test_all_recorded_cases_are_there():
