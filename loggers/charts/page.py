@@ -36,14 +36,15 @@ Spec = dict[str, Any]
 
 def render(figure: Figure) -> bytes:
     count, detail, style = len(figure.plots), figure.detail, figure.style
-    notes = textwrap.wrap(" ".join([*figure.notes, *_reduction(figure)]), 130)
-    below = 50 + 16 * len(notes)
+    notes = textwrap.wrap(" ".join([*figure.notes, *_reduction(figure)]), 100)
+    below = 56 + 16 * len(notes)
     layout: Spec = {
         "height": 80 + below + 210 * max(count, 2),
         **({"width": 96 * style.size[0], "height": 96 * style.size[1]} if style.size else {}),
         "margin": {"t": 50 if style.title else 30, "b": below},
         "title": {"text": _text(printable(style.title))},
         "font": {"family": "system-ui, sans-serif", "color": INK},
+        "legend": {"tracegroupgap": 0},
         "hovermode": "x",
         "hoversubplots": "axis",
         "hoverlabel": {"namelength": -1, "bgcolor": "white", "font": {"size": 11}},
@@ -51,9 +52,9 @@ def render(figure: Figure) -> bytes:
         "xaxis": {
             **_CURSOR,
             **_scale((detail.low, detail.high), detail.log_x),
-            "title": {"text": _text(figure.axis_title)},
+            "title": {"text": _text(figure.axis_title), "standoff": 6},
         },
-        "annotations": [_label("<br>".join(map(_text, notes)), 0, "top") | {"yshift": -46, "align": "left"}],
+        "annotations": [_label("<br>".join(map(_text, notes)), 0, "top") | {"yshift": -50, "align": "left"}],
         "shapes": [],
     }
     if figure.ticks:
@@ -77,14 +78,19 @@ def render(figure: Figure) -> bytes:
         }
         layout["annotations"].append(_label(f"<b>{_text(plot.title)}</b>", top, "bottom"))
         groups |= {name: _line(key) for name, key in plot.keys.items()}
+        shaded = {key.colour: _text(name) for name, key in plot.keys.items() if key.colour != MUTED}
         for stroke in plot.strokes:
-            traces += [trace | {"yaxis": f"y{suffix}"} for trace in _traces(stroke, figure.ticks is not None)]
+            place = {"yaxis": f"y{suffix}"}
+            if stroke.colour in shaded:  # so that a double click in the legend singles out the param group
+                place["legendgroup"] = shaded[stroke.colour]
+            traces += [trace | place for trace in _traces(stroke, figure.ticks is not None)]
             for name, shape in _marks(
                 plot, stroke, f"y{suffix} domain", first=row == 0, last=row == count - 1
             ):
                 layout["shapes"].append(shape)
                 marks[name] = shape["line"] | {"color": MUTED}
-    traces += [_key(name, line) | {"legendgroup": ""} for name, line in (groups | marks).items()]
+    for name, line in (groups | marks).items():
+        traces.append(_key(name, line) | ({"legendgroup": ""} if line["color"] == MUTED else {}))
     page: str = plotly.io.to_html(
         {"data": traces, "layout": layout},
         config=_CONFIG,
