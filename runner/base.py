@@ -20,7 +20,7 @@ from loggers.hooks.log_buffer import LogBuffer
 from loggers.run.exits import Terminated, status_of
 from loggers.run.signals import SignalsArgument
 from loggers.run.stopping import Stop, StopVote
-from runner.arguments import check, whole_number
+from runner.arguments import check, one_of, whole_number
 from runner.checkpoint.files import PathLike, make_folder
 from runner.checkpoint.loading import DDP_PREFIX, load_checkpoint
 from runner.checkpoint.resume import Resumption
@@ -58,6 +58,7 @@ class BaseRunner(HookRegistration, ABC):
         max_epochs: int | None = None,
         *,
         stop_signals: SignalsArgument = True,
+        log_level: int | str | None = None,
     ) -> None:
         super().__init__()
         _check_arguments(model, batch_processor, optimizer, logger, meta)
@@ -67,6 +68,11 @@ class BaseRunner(HookRegistration, ABC):
         self.optimizer: Any = optimizer
         self.work_dir = None if work_dir is None else str(make_folder(work_dir, "work_dir"))
         self.logger = logger or get_logger("runner")
+        if log_level is not None:
+            levels = logging.getLevelNamesMapping()
+            self.logger.setLevel(
+                log_level if isinstance(log_level, int) else one_of("log_level", log_level, levels)
+            )
         self.meta = meta
         self.timestamp = get_time_str()
         self.mode: str | None = None

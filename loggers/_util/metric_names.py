@@ -24,10 +24,12 @@ _MODE_RULES = [
         rf"(?P<head>(?:.*[/_ ])?(?:{_SCORE}))[_ -]{_MODE}(?P<tail>)",  # loss_val, but not max_val
     )
 ]
-_YOLO_SCORE = re.compile(r"metrics/(mAP.*|(?:precision|recall)(?:\(\w\))?|accuracy_top\d)")
+_YOLO_SCORE = re.compile(r"metrics/(mAP.*|(?:precision|recall)(?:\(\w\))?|accuracy_top\d)", re.IGNORECASE)
 
 _OUR_SCHEDULE = re.compile(r"(learning_rate|momentum)(/.+)?", re.DOTALL)
-_LIGHTNING = re.compile(r"lr-(?P<optimizer>[^/]+?)(?:/(?P<group>.+?))?(?:-(?P<kind>momentum|weight_decay))?")
+_LIGHTNING = re.compile(
+    r"lr-(?P<optimizer>[^/]+?)(?:/(?P<group>.+?))?(?:-(?P<kind>momentum|weight_decay))?", re.IGNORECASE
+)
 _SCHEDULE = re.compile(
     r"(?:(?P<before>.+)(?P<joint>[/_. -]))??(?:(?P<lr>lr|learning[_ -]?rates?)|momentum)"
     r"(?:(?:[/_. -]|(?=\d+$))(?P<after>.+))?",
@@ -76,7 +78,7 @@ def _schedule_tag(name: str) -> str | None:
     if is_schedule(name):
         return name
     if match := _LIGHTNING.fullmatch(name):
-        kind = match["kind"] or "learning_rate"
+        kind = (match["kind"] or "learning_rate").lower()
         return None if kind == "weight_decay" else _join(kind, match["group"])
     if len(name) > 200 or not (match := _SCHEDULE.fullmatch(name)):
         return None
@@ -140,7 +142,7 @@ def _by_optimizer(wanted: dict[str, str]) -> dict[str, str]:
     if len({match["optimizer"] for match in found.values()}) < 2:
         return {}
     return {
-        name: _join(match["kind"] or "learning_rate", match["optimizer"], match["group"])
+        name: _join((match["kind"] or "learning_rate").lower(), match["optimizer"], match["group"])
         for name, match in found.items()
         if is_schedule(wanted[name])
     }

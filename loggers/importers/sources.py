@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from loggers._util import notices
+from loggers._util.text import json_mistake
 from loggers.errors import ArgumentError, FormatError, RunNotFoundError, require
 from loggers.events import Plan
 from loggers.importers import mlflow, trainer_state
@@ -191,7 +192,7 @@ def _one_document(path: Path, body: str) -> Any:
     except json.JSONDecodeError as error:
         is_cut = error.pos == len(body) or error.msg.startswith("Unterminated") or body[-1] not in "]}"
         problem = "the file is cut short" if is_cut else f"it is not JSON ({error.msg}, column {error.colno})"
-        raise Line(path, error.lineno, {}).error(problem) from error
+        raise Line(path, error.lineno, {}).error(json_mistake(body, error.pos) or problem) from error
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: it cannot be read as JSON ({error})") from error
 

@@ -15,16 +15,3 @@ def odd_character(line: str) -> str | None:
         name = unicodedata.name(found[0]).lower()
         return f"column {found.start() + 1} has a {name} (U+{ord(found[0]):04X}). Type the plain character instead."
     return None
-
-
-def json_mistake(text: str, position: int) -> str | None:
-    before, after = text[:position].rstrip(), text[position:].lstrip()
-    if not text.strip():
-        return "the file is empty."
-    if after.startswith(("//", "/*", "#")):
-        return "JSON has no comments. Remove this one, or use YAML."
-    if re.match(r",\s*[\]}]", after) or (before.endswith(",") and after.startswith(("]", "}"))):
-        return "JSON allows no comma after the last item."
-    if after.startswith(("'", "True", "False", "None")):
-        return "this is Python. JSON has double quotes, true, false and null."
-    return None

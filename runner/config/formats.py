@@ -14,10 +14,10 @@ from typing import Any
 
 import yaml
 
-from loggers._util.text import UNDECODED, decode
+from loggers._util.text import UNDECODED, decode, json_mistake
 from loggers.errors import FormatError
 from runner.config.attributes import ConfigDict
-from runner.config.causes import ODD_SPACES, json_mistake, odd_character
+from runner.config.causes import ODD_SPACES, odd_character
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

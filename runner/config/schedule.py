@@ -53,11 +53,7 @@ def preview_config(
             config.keys() & {"lr_config", "momentum_config", "param_scheduler"},
             f"it has no lr_config or param_scheduler.{_misspelling(whole, 'lr_config', 'param_scheduler')}",
         )
-        check(
-            config.get("lr_config") is None or config.get("param_scheduler") is None,
-            "it has both an lr_config and a param_scheduler. Set one of them to None.",
-        )
-        policy = config.get("param_scheduler") or config.get("lr_config")
+        policy = _policy(config, notes)
         length = _length(config)
         iters_per_epoch = config.get("iters_per_epoch") if iters_per_epoch is None else iters_per_epoch
         counts_epochs = "max_epochs" in length or "convert_to_iter_based" in _keys(policy)
@@ -87,6 +83,16 @@ def preview_config(
     if isinstance(scaling := whole.get("auto_scale_lr"), Mapping) and scaling.get("enable"):
         notes.append("auto_scale_lr is not applied: it depends on the batch size of the run.")
     return replace(preview, warnings=[*notes, *preview.warnings])
+
+
+def _policy(config: Mapping[str, Any], notes: list[str]) -> Any:
+    """A config that was ported may keep the other kind. Only mmengine's have an `optim_wrapper`."""
+    used, other = (
+        ("param_scheduler", "lr_config") if "optim_wrapper" in config else ("lr_config", "param_scheduler")
+    )
+    if config.get(used) and config.get(other):
+        notes.append(f"It has both {used} and {other}. The first is shown.")
+    return config.get(used) or config.get(other) or config.get("lr_config")
 
 
 def _keys(value: Any) -> set[Any]:

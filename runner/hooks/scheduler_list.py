@@ -16,7 +16,7 @@ from runner.schedules.stages import STAGES, Window
 from runner.schedules.timeline import Timeline
 from runner.schedules.updater import ScheduleHook
 
-_PARAMS = {"LR": "lr", "Momentum": "momentum", "ParamScheduler": None}
+_PARAMS = {"LR": "lr", "Momentum": "momentum", "WeightDecay": "weight_decay", "ParamScheduler": None}
 _TYPES = {kind + suffix: (kind, param) for kind in STAGES for suffix, param in _PARAMS.items()}
 _COMMON = ("begin", "end", "by_epoch", "convert_to_iter_based", "verbose", "last_step")
 _ALL = ""

@@ -172,12 +172,14 @@ param_scheduler = [
     dict(type='CosineAnnealingParamScheduler', param_name='weight_decay'),
 ]
 train_cfg = dict(by_epoch=True, max_epochs=12, max_iters=5)
+lr_config = dict(policy='poly')
 """
     result = run(write("a.py", config), "--iters-per-epoch", "20")
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
     assert lines[0] == "a.py: 240 iters (12 epochs); warm-up: 50 iters (2.5 epochs)"
     assert {"learning_rate 2e-05 0.02 50 2e-05 0.0002", "momentum 0.9 0.9 1 0.9 0.9"} <= set(lines)
     assert "[12] are never reached" in result.stderr and "weight_decay is not shown" in result.stderr
+    assert "both param_scheduler and lr_config" in result.stderr
 
 
 BOMB = "a0: &a0 [0, 0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(30))

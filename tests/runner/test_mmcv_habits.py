@@ -1,5 +1,6 @@
 """What hooks, subclasses and scripts written for mmcv take for granted."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +224,8 @@ def test_a_hook_can_use_the_counting_helpers_and_set_the_lr():
     assert runner.current_lr() == [0.025]
     assert "after_train_iter" in hook.get_triggered_stages()
     assert "after_val_iter" not in hook.get_triggered_stages()
+
+
+def test_a_runner_takes_a_log_level():
+    for level in (logging.WARNING, "warning"):
+        assert make_runner(logger=logging.Logger("own"), log_level=level).logger.level == logging.WARNING

@@ -18,6 +18,8 @@ TABLE = {
     "eval/train_loss": "val/train_loss",
     "metrics/mAP50(B)": "val/mAP50(B)",
     "metrics/mAP_0.5:0.95": "val/mAP_0.5:0.95",
+    "METRICS/MAP50(B)": "val/MAP50(B)",
+    "LR-SGD-MOMENTUM": "momentum",
     "system/cpu": "system/cpu",
     "lr": "learning_rate",
     "Learning Rate": "learning_rate",

@@ -134,6 +134,7 @@ def test_a_table_that_has_been_through_a_spreadsheet_is_the_same_run(saved):
         ("name,loss\na,2\n", "header with a 'step' or an 'epoch'"),
         ("step,tag,value\n1,loss,2\n", "a column for each metric"),
         ('{\n "log_history": [\n  {"step": 1', "line 3: the file is cut short"),
+        ('{"log_history": [{"step": 1},]}', "no comma after the last item"),
         ('{"log_history": [{"step": -1}]}', "entry 1: 'step' must be a whole number"),
     ],
 )
