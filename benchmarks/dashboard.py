@@ -37,6 +37,38 @@ _TRACKIO = (
     "trackio.show('bench', open_browser=False, share=False, host='127.0.0.1', server_port=int(sys.argv[1]))"
 )
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+_DRAW_ALL = """async () => {
+  const panels = document.querySelectorAll("#grid .panel");
+  for (const panel of panels) {
+    if (!panel.dataset.drawn) panel.scrollIntoView();
+    while (!panel.dataset.drawn) await new Promise(requestAnimationFrame);
+  }
+  document.getElementById("main").scrollTo(0, 0);
+  await new Promise((done) => setTimeout(done, 1000));
+  return panels.length;
+}"""
+# Milliseconds between frames while the pointer moves in each, and from one move until its values are shown.
+_SWEEP = """async () => {
+  const chart = document.querySelector("[data-panel='train/loss'] .frame");
+  const position = document.getElementById("at");
+  const left = chart.getBoundingClientRect().left + 80;
+  const move = (x) => chart.dispatchEvent(new PointerEvent("pointermove", { clientX: left + x }));
+  const [frames, waits] = [[], []];
+  for (let x = 0, last = await new Promise(requestAnimationFrame); x < 600; x += 3) {
+    move(x);
+    const now = await new Promise(requestAnimationFrame);
+    frames.push(now - last);
+    last = now;
+  }
+  await new Promise((done) => setTimeout(done, 500));
+  for (let x = 0; x < 600; x += 20) {
+    const [began, before] = [performance.now(), position.value];
+    move(x);
+    while (position.value === before) await new Promise((done) => setTimeout(done));
+    waits.push(performance.now() - began);
+  }
+  return [frames, waits];
+}"""
 
 
 @dataclass
@@ -162,10 +194,10 @@ def compare(title: str, subjects: Sequence[Subject], browser: Any, repeats: int)
             seconds[subject.name].append(measure(subject, browser))
     medians = {name: [*map(statistics.median, zip(*all[1:], strict=True))] for name, all in seconds.items()}
     ours = medians[subjects[0].name]
-    print(f"\n{title:<36}{'from launch':>20}{'from opening the page':>24}")
+    print(f"\n{title:<40}{'from launch':>20}{'from opening the page':>24}")
     for name, times in medians.items():
         launch, page = (f"{took:.2f} s ({took / base:.1f}x)" for took, base in zip(times, ours, strict=True))
-        print(f"  {name:<34}{launch:>20}{page:>24}", flush=True)
+        print(f"  {name:<38}{launch:>20}{page:>24}", flush=True)
 
 
 def _made(folder: Path, write: Callable[[Path, int, int], None], runs: int, steps: int) -> Path:
@@ -204,15 +236,49 @@ def _long_run(root: Path, options: argparse.Namespace) -> tuple[str, list[Subjec
 def _table(root: Path, options: argparse.Namespace) -> tuple[str, list[Subject]]:
     runs, steps = round(1000 * options.scale), 200
     work_dir = _made(root / "journals", data.write_journals, runs, steps)
-    rows = "document.querySelectorAll('#runs tbody tr')"
-    full = f"{rows}.length === {runs} && document.querySelectorAll('#runs .bar').length === {runs}"
+    # The page has every run's values by then, and adds rows as they are scrolled to.
+    counted = f"document.getElementById('count').textContent.includes('of {runs:,} ')"
+    full = f"{counted} && document.getElementById('reading').hidden && document.querySelector('#runs .bar')"
     return f"A table of {runs:,} runs", [
         hookline("hookline, indexed", work_dir, root / "cache", "?tab=runs", full, indexed=True),
         hookline("hookline, first visit", work_dir, root / "no-cache", "?tab=runs", full, indexed=False),
     ]
 
 
-CASES = {"runs": _many_runs, "long": _long_run, "table": _table}
+def _groups(root: Path, options: argparse.Namespace) -> tuple[str, list[Subject]]:
+    runs, steps = 200, round(10_000 * options.scale)
+    groups = runs // data.SEEDS
+    work_dir = _made(root / "journals", data.write_journals, runs, steps)
+    query = f"{charts_of(runs)[0]}&group=optim.lr"
+    counted = f"document.querySelector('#stack .spread')?.textContent.endsWith('n={data.SEEDS}')"
+    shown = f"{charts_of(groups)[1]} && {counted}"
+    return f"{runs} runs of {steps:,} steps in {groups} groups", [
+        hookline("hookline, indexed", work_dir, root / "cache", query, shown, indexed=True),
+        hookline(
+            f"{groups} of the runs, ungrouped", work_dir, root / "cache", *charts_of(groups), indexed=True
+        ),
+    ]
+
+
+def pointer(root: Path, options: argparse.Namespace, browser: Any) -> None:
+    """Sweeps the pointer over a chart, once every panel has been scrolled to and drawn."""
+    work_dir = _made(root / "metrics", data.write_many_metrics, 3, round(2000 * options.scale))
+    subject = hookline("", work_dir, root / "cache", *charts_of(3), indexed=True)
+    print(f"\n{'Moving the pointer':<40}{'a frame: median':>20}{'slowest tenth':>15}{'values follow in':>18}")
+    with serving(subject) as url:
+        for wanted in ("metric_0", ""):
+            with contextlib.closing(browser.new_page(viewport={"width": 1440, "height": 900})) as page:
+                page.goto(f"{url}{subject.query}&filter={wanted}")
+                page.wait_for_function(f"() => {subject.shown}", timeout=PATIENCE_SECONDS * 1000)
+                panels = page.evaluate(_DRAW_ALL)
+                frames, waits = page.evaluate(_SWEEP)
+            median, slow = statistics.median(frames), statistics.quantiles(frames, n=10)[-1]
+            print(
+                f"  {f'{panels} panels':<38}{median:>17.1f} ms{slow:>12.1f} ms{statistics.median(waits):>15.1f} ms"
+            )
+
+
+CASES = {"runs": _many_runs, "long": _long_run, "table": _table, "groups": _groups}
 
 
 def main(arguments: Sequence[str] = ()) -> None:
@@ -220,15 +286,18 @@ def main(arguments: Sequence[str] = ()) -> None:
     parser.add_argument(
         "--trackio-python", default=os.environ.get("TRACKIO_PYTHON"), help="or TRACKIO_PYTHON"
     )
-    parser.add_argument("--only", choices=CASES, action="append")
+    parser.add_argument("--only", choices=[*CASES, "pointer"], action="append")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the data, for a quick look")
     parser.add_argument("--data", type=Path, help="keep the 4 GB of data here, for the next time")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         root = (options.data or Path(scratch)).absolute()
-        for case in options.only or CASES:
-            compare(*CASES[case](root, options), browser, options.repeats)
+        for case in options.only or [*CASES, "pointer"]:
+            if case == "pointer":
+                pointer(root, options, browser)
+            else:
+                compare(*CASES[case](root, options), browser, options.repeats)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from loggers.backends.tfevents import frame
-from loggers.events import End, Plan, Scalars
+from loggers.events import Config, End, Plan, Scalars
 from loggers.journal.writer import JournalWriter, run_folder
+
+SEEDS = 10
+PANELS = 500
 
 # Run by the peers' interpreter, which has no hookline.
 TRACKIO_WRITER = """
@@ -47,11 +50,23 @@ def rows(run_id: str, steps: int, started: float) -> Iterator[Scalars]:
 
 
 def write_journals(work_dir: Path, count: int, steps: int) -> None:
+    """A sweep: every ten runs are the seeds of one LR."""
     started = time.time() - steps
-    for run_id in run_ids(count):
+    for number, run_id in enumerate(run_ids(count)):
         writer = JournalWriter(run_folder(work_dir, run_id), run_id, run_id, started=started)
+        writer.append(Config(values={"optim": {"lr": (1 + number // SEEDS) / 1000}, "seed": number % SEEDS}))
         writer.append(Plan(total_steps=steps, steps_per_epoch=1000))
         for row in rows(run_id, steps, started):
+            writer.append(row)
+        writer.close(End(status="finished"))
+
+
+def write_many_metrics(work_dir: Path, count: int, steps: int) -> None:
+    for run_id in run_ids(count):
+        writer = JournalWriter(run_folder(work_dir, run_id), run_id, run_id, started=time.time())
+        noise = random.Random(run_id).random
+        for row in rows(run_id, steps, time.time()):
+            row.values |= {f"layer_{number}": noise() for number in range(PANELS - 7)}
             writer.append(row)
         writer.close(End(status="finished"))
 

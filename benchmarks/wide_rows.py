@@ -86,13 +86,18 @@ def read_one_tag(reader, work_dir):
     """In a process of its own, so that the peak memory is this work's."""
     tag = f"train/{names_of(WIDE)[WIDE // 2]}"
     if reader == "dashboard":
-        from hookline.dashboard.cache import Cache
-        from hookline.dashboard.index import Index
-        from loggers.journal.folder import find_runs
+        from hookline.dashboard.background import Quiet
+        from hookline.dashboard.comparison import Comparisons, View
+        from hookline.dashboard.library import Library
+        from hookline.dashboard.table import RunTable
 
-        index, started = Index(Cache(Path("cache"))), time.perf_counter()
-        index.summary(folder := find_runs(work_dir)[0], float("inf"))
-        values = index.record(folder).points(tag)[1]
+        os.environ["XDG_CACHE_HOME"] = os.path.abspath("cache")
+        library, started = Library([work_dir]), time.perf_counter()
+        RunTable(library, Quiet()).catch_up(patience=600)
+        comparison = Comparisons(library).get(View(tuple(library.runs)))
+        comparison.overview("")
+        [[trace]] = comparison.traces(tag).values()
+        values = trace.y
     else:
         started = time.perf_counter()
         values = read_run(work_dir).points(tag)[1]

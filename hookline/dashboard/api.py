@@ -25,6 +25,7 @@ from hookline.dashboard.query import Query
 from hookline.dashboard.sweep import Sweep, Wish, describe_response
 from hookline.dashboard.table import RunTable
 from loggers._util.jsonable import spell_non_finite
+from loggers.charts.axes import axis_choices
 from loggers.charts.curves import Detail
 from loggers.charts.figure import Figure, Style, check_format
 from loggers.charts.results import compose_results
@@ -46,7 +47,7 @@ class Api:
 
     def routes(self) -> list[Route]:
         waiting = ("runs", "table", "response", "snapshots", "download")  # for the index, or for a store
-        urgent = ("view", "curves", "values", "figure", "csv", "config", "about", "media", "item")
+        urgent = ("view", "axes", "curves", "values", "figure", "csv", "config", "about", "media", "item")
         return [
             *(Route(f"/api/{name}", getattr(self, name)) for name in waiting),
             *(Route(f"/api/{name}", self._quiet.broken()(getattr(self, name))) for name in urgent),
@@ -84,6 +85,10 @@ class Api:
     def view(self, request: Request) -> Response:
         query = Query(request)
         return _json(self._comparison(query).overview(query.text("filter")))
+
+    def axes(self, request: Request) -> Response:
+        """This reads every tag, so the page asks only when its menu is opened."""
+        return _json(axis_choices(self._library.all_records(Query(request).runs(MAX_GROUPED_RUNS))))
 
     def curves(self, request: Request) -> Response:
         query = Query(request)

@@ -51,9 +51,6 @@ class Cache:
         self.folder = home / f"index-v{FORMAT_VERSION}"
         self._once = notices.Once()
 
-    def has_scan(self, journal: Path) -> bool:
-        return self._path(journal, "scan").exists()
-
     def load_scan(self, journal: Path) -> Scan | None:
         """The columns are mapped, not read: a chart touches only its own."""
         try:

@@ -16,7 +16,6 @@ import numpy as np
 
 from hookline.dashboard.failures import explained
 from hookline.dashboard.library import Library
-from loggers.charts.axes import axis_choices
 from loggers.charts.curves import Curve, Detail
 from loggers.charts.figure import Figure, Style, chosen_range, compose, shades_of
 from loggers.charts.limits import Range, beyond
@@ -89,7 +88,6 @@ class Comparison:
             "panels": panels,
             "others": len(others),
             "hint": "" if has_match else f"No metric matches. {suggest(wanted, others[:2000])[:200]}",
-            "axes": self._axes,
             "axisTitle": overlay.axis_title,
             **self._extent,
             "entries": [vars(entry) | {"short": names[entry.key]} for entry in overlay.entries],
@@ -98,10 +96,6 @@ class Comparison:
             "marks": {entry.key: entry.marks for entry in overlay.entries},
             "leftOut": {**self._unread, **overlay.left_out},
         }
-
-    @functools.cached_property
-    def _axes(self) -> list[str]:
-        return axis_choices(self.records.values())
 
     @functools.cached_property
     def _extent(self) -> dict[str, float]:

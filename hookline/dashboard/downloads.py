@@ -141,8 +141,7 @@ class Downloads:
         bearers = {tag: saved.step for saved in record.checkpoints for tag in saved.tags}
         if "last" in bearers:  # an evaluation job may save an earlier step's model
             bearers["last"] = max(saved.step for saved in record.checkpoints if "last" in saved.tags)
-        # Validation usually follows the save.
-        measured = {each: each.values_at(saved.step for saved in each.checkpoints) for each in records}
+        measured = {each: _measured(each) for each in records}
         newest = {(each.folder_of(saved).work_dir, saved.path): key for key, (each, saved) in saves.items()}
         rows: dict[object, Download] = {}
         for key, (each, saved) in saves.items():
@@ -193,6 +192,13 @@ class Downloads:
             item.places["work dir"] = functools.partial(local_content, path)
         # One that was meant for a tracker is freed once it is there.
         return item if item.places or (artifact.file and artifact.to is None) else None
+
+
+def _measured(record: RunRecord) -> dict[int, dict[str, float]]:
+    """The main metrics at each checkpoint's step. Validation usually follows the save."""
+    tags = record.keys()
+    shown = headline_tags(tags) or [tag for tag in tags if tag.startswith(("train/", "val/"))][:4]
+    return record.values_at((saved.step for saved in record.checkpoints), shown)
 
 
 def _stored(snapshot: Snapshot) -> Download:

@@ -69,7 +69,7 @@ class Source:
         except Exception as error:  # each fsspec driver has errors of its own
             self._failure = f"Cannot list {self}: {notices.describe(error)}"
         took = time.monotonic() - self._began
-        self._fresh_until = self._began + took + min(5 * took, 20)
+        self._fresh_until = self._began + took + min(10 * took, 30)
 
 
 def _without_links(listing: Listing) -> Listing:

@@ -25,6 +25,8 @@ class Summarizer:
         saved = library.cache.load(self._name, Summaries)
         self._summaries = saved.by_run if saved else {}
         self._failures: dict[str, tuple[float, Summary]] = {}
+        self._resting: dict[str, float] = {}
+        """Until when a live run that takes long to sum up is left alone."""
         self._lock = threading.Lock()
         self._taken: set[str] = set()
         self._workers = [Background(lambda: self._read(local=True), quiet)]
@@ -48,6 +50,8 @@ class Summarizer:
     def _is_due(self, listed: Listed) -> bool:
         if (failure := self._failures.get(listed.run.id)) and failure[1].revision == listed.revision:
             return time.monotonic() > failure[0] + _RETRY_SECONDS
+        if listed.run.line.status == "running" and time.monotonic() < self._resting.get(listed.run.id, 0):
+            return False
         summary = self._summaries.get(listed.run.id)
         return summary is None or summary.revision != listed.revision or failure is not None
 
@@ -61,7 +65,9 @@ class Summarizer:
             yield
             try:
                 yield from self._library.read_slowly(listed)
-                self._summaries[listed.run.id] = summarize(*self._library.open(listed))
+                opened, began = self._library.open(listed), time.thread_time()
+                self._summaries[listed.run.id] = summarize(*opened)
+                self._resting[listed.run.id] = time.monotonic() + 10 * (time.thread_time() - began)
                 self._failures.pop(listed.run.id, None)
                 has_news |= listed.run.line.status != "running"
             except Exception as error:  # each fsspec driver has errors of its own

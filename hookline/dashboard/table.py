@@ -30,7 +30,7 @@ Json = dict[str, Any]
 
 class RunTable:
     def __init__(self, library: Library, quiet: Quiet) -> None:
-        self._library = library
+        self._library, self._quiet = library, quiet
         self._summarizer = Summarizer(library, quiet)
         self._settled: dict[str, tuple[str, float]] = {}
         self._swept: tuple[object, Sweep] | None = None
@@ -48,6 +48,10 @@ class RunTable:
 
     def describe(self, wish: Wish) -> Json:
         self.catch_up()
+        with self._quiet.broken():
+            return self._describe(wish)
+
+    def _describe(self, wish: Wish) -> Json:
         library = self._library
         rows = [(listed, self._summarizer.of(listed)) for listed in library.runs.values()]
         key = wish, [(listed.run.id, summary.revision, summary.problems) for listed, summary in rows]

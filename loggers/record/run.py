@@ -223,10 +223,12 @@ class RunRecord:
         steps = ((piece[STEP], at.span.last) for at in self._own_clocks for piece in at.pieces)
         return int(max((part.max(where=part <= limit, initial=0) for part, limit in steps), default=0))
 
-    def values_at(self, steps: Iterable[int]) -> dict[int, dict[str, float]]:
-        """By step: every tag that has a point there, but for system metrics."""
+    def values_at(
+        self, steps: Iterable[int], tags: Iterable[str] | None = None
+    ) -> dict[int, dict[str, float]]:
+        """By step: each of `tags`, or every tag, that has a point there, but for system metrics."""
         found: dict[int, dict[str, float]] = {step: {} for step in steps}
-        for tag in self.keys() if found else ():
+        for tag in (self.keys() if tags is None else tags) if found else ():
             if not tag.startswith("system/"):
                 at, values = self.points(tag)
                 for step, index in zip(found, np.searchsorted(at, list(found)), strict=True):

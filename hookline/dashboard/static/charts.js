@@ -2,7 +2,7 @@
 
 import { Unreachable, remembering } from "./api.js";
 import { comparison } from "./choice.js";
-import { showAxes } from "./controls.js";
+import { showAxisTitle } from "./controls.js";
 import { cursor, onCursor, readAgain, readFrom } from "./cursor.js";
 import { arrange, byId } from "./dom.js";
 import { showFailure, showMarkKey, showNotes } from "./notes.js";
@@ -86,7 +86,7 @@ export async function showCharts(runs) {
   }
   showNotes(overview, runs);
   showMarkKey(overview, runs);
-  showAxes(overview);
+  showAxisTitle(overview.axisTitle);
 
   const chosen = new Map(runs.map((run) => [run.id, run]));
   const coloured = (entry) => {

@@ -1,9 +1,9 @@
 // The toolbar above the charts: the axis, smoothing, the cursor's position and saving.
 
-import { address, save } from "./api.js";
+import { address, get, save } from "./api.js";
 import { comparison } from "./choice.js";
 import { cursor, hover, onCursor, unpin } from "./cursor.js";
-import { byId, el, setValue, showIfChanged } from "./dom.js";
+import { byId, el, setValue } from "./dom.js";
 import * as format from "./format.js";
 import { state, update } from "./state.js";
 
@@ -18,6 +18,7 @@ byId("axes").addEventListener("click", ({ target }) => {
   update({ axis, zoom: null, at: null });
   hover(null);
 });
+byId("axis-menu").addEventListener("toggle", ({ target }) => target.open && showRisingTags());
 byId("logx").addEventListener("change", ({ target }) => update({ logx: target.checked }));
 byId("smoothing").addEventListener("input", ({ target }) =>
   update({ smoothing: Number(target.value) }, { typing: true }),
@@ -79,15 +80,19 @@ export function showChartControls(runs) {
   };
 }
 
-/** These follow what is drawn, and not what was asked for. */
-export function showAxes({ axes, axisTitle }) {
-  Object.assign(byId("at-name"), { textContent: axisTitle, title: axisTitle });
-  const rising = axes.filter((axis) => !USUAL_AXES.includes(axis));
-  showIfChanged(byId("rising"), [rising, state.axis], () =>
-    rising.length
-      ? rising.map((axis) =>
-          el("button", { "data-axis": axis, "aria-pressed": String(axis === state.axis) }, axis),
-        )
-      : el("p", { class: "muted" }, "A logged value that rises, such as tokens, can be the axis too."),
-  );
+async function showRisingTags() {
+  const say = (text) => el("p", { class: "muted" }, text);
+  const button = (axis) =>
+    el("button", { "data-axis": axis, "aria-pressed": String(axis === state.axis) }, axis);
+  byId("rising").replaceChildren(say("Looking for values that rise…"));
+  try {
+    const rising = (await get("axes", { run: figure.run })).filter((axis) => !USUAL_AXES.includes(axis));
+    const none = say("A logged value that rises, such as tokens, can be the axis too.");
+    byId("rising").replaceChildren(...(rising.length ? rising.map(button) : [none]));
+  } catch (error) {
+    byId("rising").replaceChildren(say(error.message));
+  }
 }
+
+/** It follows what is drawn, and not what was asked for. */
+export const showAxisTitle = (title) => Object.assign(byId("at-name"), { textContent: title, title });

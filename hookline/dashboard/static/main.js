@@ -127,7 +127,7 @@ async function poll() {
     const isIndexing =
       !failure && !document.hidden && (listing?.looking || listing?.runs.some((run) => run.step === null));
     const restful = Math.max(POLL_MILLISECONDS, Math.min(2 * (performance.now() - began), 10_000));
-    setTimeout(poll, isIndexing ? 300 : restful);
+    setTimeout(poll, isIndexing ? (state.tab === "runs" ? 150 : 600) : restful);
   }
 }
 

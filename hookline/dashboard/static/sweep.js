@@ -36,6 +36,12 @@ export function showTableControls(listing, runs) {
   byId("count").textContent =
     `${runs.length} of ${format.count(listing.runs.length)}${wide ? " chosen" : ""}`;
   Object.assign(byId("mistake"), { textContent: listing.mistake, hidden: !listing.mistake });
+  // Until then, the top of a sorted column may not be the winner.
+  const unread = listing.runs.filter((run) => run.step === null).length;
+  Object.assign(byId("reading"), {
+    textContent: `Reading ${format.plural(unread, "run")}…`,
+    hidden: !wide || unread === 0,
+  });
   const found = matching().length;
   Object.assign(byId("only-these"), {
     textContent: found === 1 ? "Show only this run" : `Compare only these ${found}`,

@@ -264,9 +264,10 @@ def test_a_resumed_run_and_its_fork_show_their_own_points_and_bytes(page, site, 
     first, second = map(losses, sorted(site.root.glob("tree/stable/runs/*/*.jsonl")))
     [branch] = map(losses, site.root.glob("tree/cooldown/runs/*/*.jsonl"))
     page.goto(f"{getattr(site, place)}/?runs={site.stable},{site.cooldown}&smoothing=0")
-    trunk, fork, *_ = traces(page, LOSS, 2)
+    trunk, fork, point, *_ = traces(page, LOSS, 2)
     assert trunk["y"] == list((first | second).values())
-    assert fork["y"][-16:] == [second[25], *branch.values()]
+    assert (fork["x"], fork["y"]) == (list(range(25, 41)), [second[25], *branch.values()])
+    assert (point["x"], point["marker"]["symbol"]) == ([25], "diamond")
     for step, expected in ((10, [first, first]), (22, [second, second]), (28, [second, branch])):
         go_to(page, step)
         expect(values(page, LOSS)).to_have_text([repr(own[step]) for own in expected])
