@@ -5,7 +5,10 @@ To stay quick and offline, they borrow their third-party packages from the envir
 
 import csv
 import json
+import re
+import shlex
 import shutil
+import statistics
 import sys
 import sysconfig
 import venv
@@ -14,11 +17,14 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from loggers import Run
+from loggers.record import read_runs
 from tests.support.programs import run_program
+from tests.support.readback import mlflow_runs, tensorboard_points, wandb_points
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("hookline", "loggers", "runner")
@@ -99,16 +105,45 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(source, wheel):
     assert {name for name in contents(wheel) if ".dist-info/" not in name} == files
 
 
-def test_the_demo_runs_from_the_wheel_with_the_demo_extra(wheel, tmp_path):
+@pytest.mark.slow
+def test_the_demo_runs_from_the_wheel_fills_every_tracker_and_prints_commands_that_work(wheel, tmp_path):
+    """The suite's only run of the demo."""
     environment = Environment(tmp_path / "venv", wheel, "demo")
     for package in PACKAGES:
         assert environment.origin(package) == str(environment.site / package / "__init__.py")
     assert environment.origin("lightning") == ""
 
-    result = environment.run("hookline", "demo", "--out", "demo", "--epochs", "2", HOOKLINE_TIMEOUT=300)
-    assert "not delivered" not in result.stdout + result.stderr
-    runs = json.loads(environment.run("hookline", "runs", "demo", "--json").stdout)
-    assert [run["status"] for run in runs] == ["finished"] * 3
+    output = environment.run("hookline", "demo", HOOKLINE_TIMEOUT=300).stdout
+    records = {record.name: record for record in read_runs("hookline-demo")}
+    assert [record.status for record in records.values()] == ["finished"] * 13
+    accuracy = {name: record.scalars("val/accuracy")[1][-1] for name, record in records.items()}
+    assert min(accuracy.values()) >= 0.95
+
+    tracked = {
+        run.info.run_name: run for run in mlflow_runs(MlflowClient("sqlite:///hookline-demo/mlflow.db"))
+    }
+    assert tracked.keys() == {"cyclic", "warmup-cosine", "one-cycle"}
+    for name, run in tracked.items():
+        assert run.data.metrics["val/accuracy"] == accuracy[name]
+        folder = Path("hookline-demo", name)
+        for points in (tensorboard_points(folder), wandb_points(folder)):
+            assert min(len({value for _, value in points[tag]}) for tag in ("learning_rate", "momentum")) > 20
+        seeds = [accuracy[name + suffix] for suffix in ("", "-seed1", "-seed2")]
+        assert re.search(
+            rf"{name} .* {statistics.mean(seeds):.4g}\d* ± {statistics.stdev(seeds):.2g}", output
+        )
+
+    cooldown, stable = records["cooldown-12"], records["stable"]
+    rates = cooldown.scalars("learning_rate")[1]
+    assert cooldown.parent == (stable.id, 360) and rates[:360] == stable.scalars("learning_rate")[1][:360]
+    assert len(rates) == 540 and rates[-1] < rates[359] / 100
+
+    titles = ("Table", "Store", "Checkpoint")
+    commands = [shlex.split(line)[2:] for line in output.splitlines() if line.startswith(titles)]
+    table, _, _ = (environment.run("hookline", *command).stdout for command in commands)
+    assert table in output
+    assert Path("last.pth").read_bytes() == Path("hookline-demo/one-cycle/epoch_20.pth").read_bytes()
+    assert Path("hookline-demo/schedules.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_git_url_installs_the_same_files(source, wheel, tmp_path):

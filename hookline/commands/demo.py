@@ -18,10 +18,10 @@ def demo(
     ] = Path("hookline-demo"),
     epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Per schedule.")] = 20,
 ) -> None:
-    """Train three LR schedules into five backends.
+    """Compare LR schedules over seeds, and cooldowns forked from one run.
 
-    It uses scikit-learn's digits, and needs no account or network. MLFLOW_TRACKING_URI and HOOKLINE_STORE
-    are followed if they are set.
+    It trains on scikit-learn's digits into five backends, and needs no account or network.
+    MLFLOW_TRACKING_URI and HOOKLINE_STORE are followed if they are set.
     """
     for module in ("torch", "sklearn", "matplotlib", "mlflow", "wandb", "tensorboard"):
         require(module, "the demo", '".[demo]" in a clone of hookline')

@@ -1,1 +1,1 @@
-"""The main job on real data: three schedules, five backends."""
+"""A small study on real data: schedules, seeds and forked cooldowns, in five backends."""

@@ -1,4 +1,4 @@
-"""Runs the three schedules with a progress bar, then shows where to look."""
+"""Runs the study with a progress bar, compares the runs, and shows where to look."""
 
 from __future__ import annotations
 
@@ -9,34 +9,42 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from hookline.demo.training import SCHEDULES, Places, train
-from hookline.terminal import print_table
+from hookline.commands.compare import show
+from hookline.demo.study import Experiment, plan_study
+from hookline.demo.training import Places, train
 from loggers import RunRecord, read_run
 from loggers._util.secrets import redact_text
 from loggers.charts import plot_runs
 from loggers.delivery.backlog import backlog
 from loggers.journal.folder import RunFolder
+from loggers.sweep import compare_runs
 from runner import Hook
+
+GROUP_BY = ["schedule", "epochs"]
+METRICS = ["val/loss", "val/accuracy"]
 
 
 class _ProgressHook(Hook):
-    def __init__(self, name: str, epochs: int) -> None:
+    def __init__(self, experiment: Experiment) -> None:
         columns = (
-            TextColumn(f"{name:<14} epoch"),
+            TextColumn(f"{experiment.name:<20} epoch"),
             MofNCompleteColumn(),
-            BarColumn(),
+            BarColumn(bar_width=24),
             TextColumn("{task.description}"),
         )
         self._bar = Progress(*columns)
-        self._task = self._bar.add_task("", total=epochs)
+        self._task = self._bar.add_task("", total=experiment.epochs)
 
     def before_run(self, runner: Any) -> None:
         self._bar.start()
 
     def after_evaluate(self, runner: Any, metrics: Any) -> None:
-        self._bar.update(self._task, advance=1, description=f"val accuracy {metrics['accuracy']:.1%}")
+        self._bar.update(
+            self._task, completed=runner.epoch, description=f"val accuracy {metrics['accuracy']:.1%}"
+        )
 
     def teardown(self, runner: Any, status: str) -> None:
         self._bar.stop()
@@ -49,38 +57,50 @@ def run_demo(out: Path, epochs: int) -> bool:
         tracking_uri=os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{out / 'mlflow.db'}",
         store=os.environ.get("HOOKLINE_STORE") or str(out / "store"),
     )
-    for name in SCHEDULES:
-        train(name, epochs, places, _ProgressHook(name, epochs))
-    records = [read_run(out / name) for name in SCHEDULES]
-    plot_runs([record.path for record in records], out / "schedules.png", log=["train/loss"])
-    headers = ["Run", "Status", "Steps", "Peak LR", "Val accuracy", "Checkpoint", "Undelivered"]
-    print_table(headers, [_summary(record) for record in records])
-    for title, command in _commands(places, records[-1]).items():
+    torch.set_num_threads(1)  # more only slow down so small a network
+    study = plan_study(epochs)
+    for experiment in study:
+        train(experiment, places, _ProgressHook(experiment))
+    # The newest run of each folder, since an earlier demo may have left others.
+    records = {experiment.name: read_run(out / experiment.name) for experiment in study}
+    paths = [record.path for record in records.values()]
+    _plot(study, paths, out / "schedules.png")
+    show(compare_runs(paths, group_by=GROUP_BY, metrics=METRICS))
+    print()
+    for title, command in _commands(places, records["one-cycle"]).items():
         print(f"{title:<14} {redact_text(command)}")
-    return not any(_undelivered(record) for record in records)
+    waiting = {name: late for name, record in records.items() if (late := _undelivered(record))}
+    for name, destinations in waiting.items():
+        print(f"{name} is not delivered to {', '.join(destinations)}", file=sys.stderr)
+    return not waiting
+
+
+def _plot(study: list[Experiment], paths: list[Path], target: Path) -> None:
+    plot_runs(
+        paths,
+        target,
+        tags=["learning_rate", "momentum", "train/loss", "val/loss"],
+        log="*loss",
+        group_by=GROUP_BY,
+        axis="epoch",
+        band="minmax",
+        smoothing=5,
+        labels={
+            f"schedule={each.schedule}, epochs={each.epochs}": each.name for each in study if not each.seed
+        },
+    )
 
 
 def _undelivered(record: RunRecord) -> list[str]:
     return [name for name, count in backlog(RunFolder(record.path)).items() if count]
 
 
-def _summary(record: RunRecord) -> list[str]:
-    steps, rates = record.scalars("learning_rate")
-    accuracy = record.scalars("val/accuracy")[1][-1]
-    figures = [str(steps[-1]), f"{max(rates):.3g}", f"{accuracy:.1%}"]
-    return [
-        record.name,
-        record.status,
-        *figures,
-        record.checkpoints[-1].name,
-        ", ".join(_undelivered(record)) or "-",
-    ]
-
-
 def _commands(places: Places, record: RunRecord) -> dict[str, str]:
     out, uri = shlex.quote(_short(places.out)), places.tracking_uri
     mlflow = f"{_tool('mlflow')} ui --backend-store-uri {shlex.quote(uri)}"
+    options = f"--group-by {','.join(GROUP_BY)} {' '.join(f'--metric {tag}' for tag in METRICS)}"
     return {
+        "Table": f"{_tool('hookline')} compare {out} {options}",
         "Dashboard": f"{_tool('hookline')} ui {out}",
         "TensorBoard": f"{_tool('tensorboard')} --logdir {out}",
         "MLflow": uri if uri.startswith("http") else mlflow,

@@ -68,8 +68,8 @@ def test_mlflow_answers_to_its_name_in_the_network_and_to_no_other(stack):
 
 def test_pull_gives_the_same_bytes_from_the_store_and_from_mlflow(demo, client):
     stored = client.runs()
-    assert [run.status for run in stored] == ["finished"] * 3
-    run = stored[0]
+    assert [run.status for run in stored] == ["finished"] * 12
+    run = next(run for run in stored if run.name == "cyclic")
     (folder,) = demo.glob(f"**/runs/{run.id}")
     hookline("pull", run.id, "-o", "store.pth", "--store", client.url)
     hookline("pull", folder, "-o", "mlflow.pth", "--from", "mlflow", "--trust")
@@ -90,6 +90,6 @@ def test_tensorboard_shows_the_demo(stack, demo):
 
 def test_the_dashboard_shows_the_store(stack, demo, client):
     wanted = [run.id for run in client.runs()]
-    assert len(wanted) == 3
+    assert len(wanted) == 12
     url = f"{stack.url('dashboard')}/api/runs"
     wait_until(lambda: all(run_id in get(url, Host="localhost:8050") for run_id in wanted), "the demo's runs")
