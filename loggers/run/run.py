@@ -42,7 +42,9 @@ from loggers.run.overwrites import Overwrites, Track
 from loggers.run.provenance import Collector, is_wanted
 from loggers.run.rows import RowMaker, check_name, is_all_evaluation
 from loggers.run.session import Session
+from loggers.run.signals import SignalsArgument
 from loggers.run.step_hooks import is_optimizer
+from loggers.run.stopping import Stop, StopVote
 from loggers.run.values import Transfer, fill_from_vector, start_transfer, to_number
 from loggers.run.watcher import Watcher
 
@@ -75,6 +77,7 @@ class Run(Gate):
         timeout: seconds that `close` waits for a delivery that does not advance; 30 or `HOOKLINE_TIMEOUT`.
         system_metrics: True, or the seconds between samples of CPU, memory and GPU use.
         delivery: "process", or "inline" to write to every backend from this process, without retries.
+        stop_signals: signals that only set `should_stop`. True means SIGTERM, SIGUSR1 and SIGUSR2.
 
     On ranks other than 0, nothing is written and `id` and `path` are None.
     """
@@ -93,6 +96,7 @@ class Run(Gate):
         timeout: float | None = None,
         system_metrics: bool | float = False,
         delivery: str | None = None,
+        stop_signals: SignalsArgument = None,
     ) -> None:
         named, mode = arguments.name_backends(backends), arguments.delivery_mode(delivery)
         couriered = {key: each for key, each in named.items() if arguments.needs_courier(each, mode)}
@@ -100,7 +104,7 @@ class Run(Gate):
         plain_config, folder = PlainConfig(config), Path(os.path.abspath(work_dir))
         masked_tags: list[str] = []
         interval, labels = arguments.system_interval(system_metrics), arguments.run_tags(tags, masked_tags)
-        self._set_up()
+        self._set_up(StopVote(stop_signals))
 
         def open_attempt(run: Run) -> None:
             beginning = run._plan_beginning(folder, name, resume, fork)
@@ -125,9 +129,11 @@ class Run(Gate):
         exits.close_abandoned()
         if self._open_if_writer(open_attempt):
             exits.guard(self.close, weakly=True)
+        self._vote.start()
 
-    def _set_up(self) -> None:
+    def _set_up(self, vote: StopVote) -> None:
         super().__init__()
+        self._vote = vote
         self._id: str | None = None
         self._path: Path | None = None
         self._session: Session | None = None
@@ -200,6 +206,16 @@ class Run(Gate):
         self._decide(must=True)
         if self._session:
             self._session.step = step
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether one of `stop_signals` has come: save and leave the loop, and the run closes as interrupted.
+
+        In a process group the ranks agree on the answer, so each must ask at the same steps.
+        """
+        if self.closed or not self._vote.signals.numbers:
+            return bool(self._vote.agreed)
+        return self._vote.poll(now=True)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
         """Save this in your checkpoint, and pass it as `resume` or `fork`. Give `step` if nothing was logged at it."""
@@ -463,6 +479,17 @@ class Run(Gate):
             raise ArgumentError(f"status must be finished, failed, interrupted or killed, not {status!r}")
         if self.closed:
             return
+        if status == "finished" and self._vote.agreed:
+            status = "interrupted"
+        elif status == "finished" and self._vote.wish is Stop.SIGNALLED:
+            notices.warn(f"{self._vote.cause} came, but the loop did not read run.should_stop after it")
+        try:
+            self._end(status, error)
+        finally:
+            self._vote.signals.uninstall()  # only now, so that a second signal does not cut delivery short
+            exits.release(self.close)  # again, since that may have put back the handler of `guard`
+
+    def _end(self, status: Status, error: BaseException | None) -> None:
         self._decide(must=True)
         was_writing, self.closed = self._is_writing, True
         self._is_writing, self._usual = False, None
@@ -525,6 +552,6 @@ def _source_at(path: StrPath) -> Path:
 
 def _copy_of_run(run_id: str | None, path: Path | None, warns: bool) -> Run:
     run = Run.__new__(Run)
-    run._set_up()
+    run._set_up(StopVote(None))
     run._id, run._path, run._is_copy = run_id, path, warns
     return run

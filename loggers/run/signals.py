@@ -35,8 +35,10 @@ class StopSignals:
         self._pid = os.getpid()
 
     def install(self) -> None:
+        if not self.numbers:
+            return
         if threading.current_thread() is not threading.main_thread():
-            if self.numbers and not self._is_usual:
+            if not self._is_usual:
                 notices.warn("stop_signals has no effect: Python handles signals on the main thread only")
             return
         self._pid = os.getpid()

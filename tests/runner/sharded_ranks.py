@@ -193,10 +193,14 @@ def full_disk_on_one_rank():
 
 def plain_loop():
     model = shard(Net())
-    with Run("plain", [StoreBackend(store="store")]) as run:
+    with Run("plain", [StoreBackend(store="store")], stop_signals=True) as run:
         for step, batch in enumerate(loader(), 1):
             model.train_step(batch)["loss"].backward()
             run.log({"grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)}, step)
+            if (dist.get_rank(), step) == (1, 2):
+                signal.raise_signal(signal.SIGUSR2)
+            if run.should_stop:
+                break
         dcp.save({"model": model.state_dict(), "run": {"step": step}}, checkpoint_id=f"plain/step_{step}")
         run.log_checkpoint(f"plain/step_{step}", step, link=True)
     return step, dict(weights_to_cpu(model.state_dict()))

@@ -112,9 +112,10 @@ class TestTwoRanks:
         assert find_latest_checkpoint(job.folder / "no-gloo").name == "epoch_1.pth"
         assert "GLOO_SOCKET_IFNAME" in job.stderr
 
-    def test_a_plain_loop_logs_dtensors_and_announces_its_folder(self, job):
+    def test_a_plain_loop_logs_dtensors_stops_on_both_ranks_and_announces_its_folder(self, job):
         record = read_run(job.folder / "plain")
-        assert (record.status, list(record.scalars("train/grad_norm")[0])) == ("finished", [1, 2, 3, 4])
+        assert (record.status, list(record.scalars("train/grad_norm")[0])) == ("interrupted", [1, 2])
+        assert [rank["plain"][0] for rank in job.ranks] == [2, 2]
         assert same_weights(
             loaded(pull_checkpoint(record.id, store=job.folder / "store").path), job.ranks[0]["plain"][1]
         )
