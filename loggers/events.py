@@ -98,6 +98,8 @@ class Config(BaseEvent, kw_only=True):
     """Hyperparameters. A later event adds to an earlier one, key by key."""
 
     values: dict[str, Any]
+    inferred: bool = False
+    """Read from the optimizer and the hooks, and not given by the user."""
 
 
 class Plan(BaseEvent, kw_only=True):

@@ -59,7 +59,7 @@ class TextBackend(Backend, kw_only=True):
                 case Text():
                     self._show(f"{event.tag} at step {event.step}: {event.text}")
                     records.append({**_position(event), event.name: event.text})
-                case Config() if not (self._state["size"] or records):
+                case Config(inferred=False) if not (self._state["size"] or records):
                     records.append(event.values)
                 case Plan():
                     self._lines.total_steps = event.total_steps

@@ -270,7 +270,11 @@ class Resumption:
 
     def _continued_hooks(self) -> dict[str, Hook]:
         hooks = self.runner.dispatcher.stateful()
-        return {key: hook for key, hook in hooks.items() if not (self.is_fork and _restarts_in_fork(hook))}
+        return {
+            key: hook
+            for key, hook in hooks.items()
+            if not (self.is_fork and getattr(hook, "restarts_in_fork", False))
+        }
 
     def _restore_hooks(self) -> None:
         for key, hook in self._continued_hooks().items():
@@ -338,7 +342,3 @@ class Resumption:
         else:
             runner.recorder.end_phase()
         setattr(runner, counter, getattr(runner, counter) + 1)
-
-
-def _restarts_in_fork(hook: Hook) -> bool:
-    return isinstance(hook, ScheduleHook) or getattr(hook, "restarts_in_fork", False)

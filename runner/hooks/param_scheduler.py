@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,6 +49,7 @@ class ParamSchedulerHook(PeriodicHook):
     """
 
     priority = "BELOW_NORMAL"
+    restarts_in_fork = True
 
     def __init__(
         self,
@@ -86,7 +88,8 @@ class ParamSchedulerHook(PeriodicHook):
         if self._optimizer_name is not None:
             chosen = {"": optimizers[one_of("optimizer", self._optimizer_name, optimizers)]}.values()
         if not self.schedulers:
-            resumed = [dict(group) for group in all_groups(runner.optimizer)] if runner.resumed else []
+            continues = runner.resumed and not runner.resumed.is_fork
+            resumed = [dict(group) for group in all_groups(runner.optimizer)] if continues else []
             for given in self._given:
                 self.schedulers += (
                     [given] if hasattr(given, "step") else [self._build(given, one) for one in chosen]
@@ -206,6 +209,9 @@ class ParamSchedulerHook(PeriodicHook):
         self._rescale()
 
     def after_resume(self, runner: Any) -> None:
+        if runner.resumed.is_fork:
+            self._replay(runner)
+            return
         if self._overridden:
             changes, self._overridden = "; ".join(self._overridden), []
             runner.logger.warning("The checkpoint's scheduler settings are used: %s.", changes)
@@ -217,6 +223,25 @@ class ParamSchedulerHook(PeriodicHook):
             self._rescale()
             if not runner.resumed.has_optimizer:
                 self._catch_up()
+
+    def _replay(self, runner: Any) -> None:
+        """Bring a fork's own schedulers to the step at which it starts."""
+        resumed = runner.resumed
+        stage, done = (
+            ("after_train_epoch", runner.epoch) if self.by_epoch else ("after_train_iter", runner.iter)
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*`optimizer.step\\(\\)`")  # They step here without it.
+            for count in range(1, done + 1 - resumed.owes(self, stage)):
+                self.tick(runner, count)
+        if self._plateaus:  # Reductions cannot be worked out again, so the parent's stand.
+            reached = zip(resumed.state.get("lrs", ()), resumed.state.get("configured_lrs", ()), strict=False)
+            groups = zip(all_groups(runner.optimizer), runner.saver.configured_lrs, strict=False)
+            for (lr, base), (group, own_base) in zip(reached, groups, strict=False):
+                if base and any(
+                    group is one for each in self._plateaus for one in each.optimizer.param_groups
+                ):
+                    set_lr(group, own_base * lr / base)
 
     def _catch_up(self) -> None:
         """Most schedulers derive each LR from the one before, which a fresh optimizer does not have."""

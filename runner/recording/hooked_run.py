@@ -15,13 +15,15 @@ from loggers.delivery.backlog import backlog
 from loggers.delivery.in_process import InProcessDelivery
 from loggers.delivery.windows import is_due
 from loggers.errors import ArgumentError
-from loggers.events import End, Event, Plan, Scalars, Status, Text
+from loggers.events import Config, End, Event, Plan, Scalars, Status, Text
 from loggers.hooks.base import LoggerHook
 from loggers.hooks.config import runner_config
 from loggers.hooks.runner_view import RunnerView
 from loggers.journal.folder import find_runs
 from loggers.run import Run
 from loggers.run.arguments import name_backends
+from loggers.run.config import PlainConfig
+from runner.settings import settings_of
 
 
 class _LogCalls(Backend):
@@ -76,11 +78,12 @@ class HookedRun:
         self._scratch = (
             None if runner.work_dir or not self._is_rank_zero else tempfile.mkdtemp("", "hookline-")
         )
+        config = runner_config(runner)
         is_fork = resume is not None and "is_fork" in resume
         self.run = Run(
             runner.work_dir or self._scratch or ".",
             backends,
-            config=runner_config(runner),
+            config=config,
             resume=None if is_fork else resume,
             fork=resume if is_fork else None,
             timeout=max(
@@ -89,6 +92,11 @@ class HookedRun:
             system_metrics=any(getattr(hook, "system_metrics", False) for hook in hooks),
             delivery="process",
         )
+        try:
+            settings = {key: value for key, value in settings_of(runner).items() if key not in config}
+            self.run.record(Config(values=PlainConfig(settings).values, inferred=True))
+        except Exception as error:  # An optimizer or a hook of the user's own can hold anything.
+            notices.warn(f"the runner's settings were not recorded: {notices.describe(error)}")
         self.run.record(plan)
         self._tell(lambda hook: hook.run_opened(runner, self.run))
 

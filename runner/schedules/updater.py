@@ -21,6 +21,9 @@ class ScheduleHook(Hook):
     """The name under which the value is logged."""
     formulas: ClassVar[tuple[str, ...]]
     """The methods that a subclass overrides to compute values in its own way."""
+    restarts_in_fork = True
+    built_from: Mapping[str, Any] | None = None
+    """Its arguments, if a config gave them."""
 
     def __init__(
         self,
@@ -222,4 +225,6 @@ def build_schedule_hook(config: Any, kind: str) -> Hook | None:
         policies = [key.removesuffix(suffix) for key in HOOKS if key.endswith(suffix) and key != suffix]
         arguments["type"] = one_of(f"{name} policy", arguments.pop("policy"), policies) + suffix
     hook: Hook = HOOKS.build(arguments)
+    if isinstance(hook, ScheduleHook):
+        hook.built_from = {key: value for key, value in arguments.items() if key != "type"}
     return hook

@@ -10,7 +10,7 @@ import torch
 from loggers import BackendLoggerHook, pull_checkpoint, read_run
 from loggers.errors import ArgumentError
 from loggers.record import read_runs
-from runner import EarlyStoppingHook, EMAHook, EvalHook, Terminated
+from runner import EarlyStoppingHook, EMAHook, EvalHook, ParamSchedulerHook, Terminated
 from tests.support.training import Net, make_loader, make_runner, probe, same_weights, scripted, train
 
 pytestmark = pytest.mark.usefixtures("inline_store")
@@ -62,6 +62,7 @@ def test_a_fork_follows_its_own_schedule_and_length_and_has_its_parents_curve(so
     own = [0.1 * (1 + math.cos(math.pi * step / 14)) for step in range(10, 14)]
     assert rates("cool") == pytest.approx([0.1] * 8 + [0.05] * 2 + own)
     assert {run.name: run.last_step for run in read_runs(["store"])} == {"stable": 20, "cool": 14}
+    assert read_run("cool").config.keys() >= {"optimizer"}
     assert "seed" not in read_run("cool").config
     assert [one.message for one in caplog.records if one.levelno >= logging.WARNING] == []
 
@@ -76,6 +77,33 @@ def test_a_fork_has_its_own_settings_and_its_parents_momentum_buffers():
     assert [own["param_groups"][0][key] for key in ("weight_decay", "momentum")] == [0.25, 0.5]
     fit(fork)
     assert rates("fork")[10:] == [0.03] * 10
+
+
+@pytest.mark.parametrize("parent_has_one", [True, False])
+@pytest.mark.parametrize(
+    ("length", "name", "steps_per_tick"),
+    [({"max_iters": 16}, "iter_8", 1), ({"max_epochs": 4}, "epoch_2", 4)],
+)
+def test_a_torch_scheduler_of_the_forks_own_stands_where_the_fork_starts(
+    length, name, steps_per_tick, parent_has_one
+):
+    hooks = [ParamSchedulerHook("StepLR", step_size=1, gamma=0.9)] * parent_has_one
+    fit(build("stable", None, hooks, interval=8 // steps_per_tick, **length))
+    fork = build("fork", None, [ParamSchedulerHook("ExponentialLR", gamma=0.5)], **length)
+    fit(fork, f"stable/{name}.pth", fork=True)
+    assert rates("fork")[8:] == pytest.approx(
+        [0.1 * 0.5 ** (step // steps_per_tick) for step in range(8, 16)]
+    )
+
+
+def test_a_fork_keeps_the_reductions_that_its_parent_made_on_plateaus():
+    def hooks(scores):
+        plateau = ParamSchedulerHook("ReduceLROnPlateau", monitor="error", patience=0, factor=0.5)
+        return [EvalHook(**scripted("error", scores), interval=4), plateau]
+
+    fit(build("stable", None, hooks([1, 2, 3, 4, 5])))
+    fit(build("fork", None, hooks([1]), max_iters=12), "stable/iter_10.pth", fork=True)
+    assert rates("fork")[8:] == pytest.approx([0.05] * 4)
 
 
 def test_a_fork_has_its_own_best_and_patience_and_prunes_nothing_of_its_parents():
@@ -172,3 +200,48 @@ class TestFallbackToTheStore:
             shutil.rmtree("job")
         with pytest.raises(ArgumentError, match="Give an id"):
             self.start()
+
+
+def test_the_optimizer_and_schedules_are_the_config_and_do_not_drift_with_a_resume():
+    def start(**options):
+        model = Net()
+        groups = [{"params": model.body.parameters()}, {"params": model.predictor.parameters(), "lr": 0.02}]
+        optimizer = torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1)
+        runner = make_runner("work", max_epochs=2, model=model, optimizer=optimizer, **options)
+        lr_config = {
+            "policy": "poly",
+            "power": 2,
+            "warmup": "linear",
+            "warmup_iters": 1,
+            "warmup_by_epoch": True,
+        }
+        momentum_config = {"policy": "CosineAnnealing", "min_momentum": 0.5}
+        runner.register_training_hooks(
+            lr_config, {"grad_clip": {"max_norm": 3}}, {"interval": 1}, None, momentum_config
+        )
+        runner.register_hook(BackendLoggerHook("store"))
+        return runner
+
+    fit(start())
+    first = read_run("work").config
+    assert first["optimizer"] == {
+        "type": "AdamW",
+        "lr": [0.01, 0.02],
+        "betas": [0.9, 0.999],
+        "eps": 1e-8,
+        "weight_decay": 0.1,
+    }
+    assert first["lr_config"] == {
+        "policy": "Poly",
+        "power": 2,
+        "min_lr": 0,
+        "by_epoch": True,
+        "warmup": "linear",
+        "warmup_iters": 1,
+        "warmup_by_epoch": True,
+        "warmup_ratio": 0.1,
+    }
+    assert (first["momentum_config"]["min_momentum"], first["max_epochs"]) == (0.5, 2)
+    assert first["optimizer_config"] == {"grad_clip": {"max_norm": 3}}
+    fit(start(meta={"max_epochs": "mine"}), "work/epoch_1.pth")
+    assert read_run("work").config == first | {"max_epochs": "mine"}

@@ -80,7 +80,7 @@ def test_rows_config_and_the_last_checkpoint_reach_the_store(delivery):
         "finished",
         {"project": "digits"},
     )
-    assert run.config == {"lr": 0.1, "api_key": "***"}
+    assert run.config.items() >= {"lr": 0.1, "api_key": "***", "max_epochs": 2}.items()
     for tag in ("train/loss", "val/loss", "learning_rate", "momentum"):
         assert record.scalars(tag) == local.scalars(tag)
     assert (snapshot.name, snapshot.step, snapshot.epoch, snapshot.tags) == ("epoch_2.pth", 6, 2, ["last"])

@@ -76,7 +76,8 @@ def test_points_config_checkpoint_and_model_reach_every_tracker(client, delivery
         assert points["learning_rate"] == [(step, pytest.approx(rate)) for step, rate in enumerate(rates, 1)]
         assert points["momentum"] == [(step, pytest.approx(0.9)) for step in range(1, 8)]
     assert (run.info.status, run.data.tags["team"]) == ("FINISHED", "a")
-    assert (run.data.params, wandb_config(".")["gpus"]) == ({"gpus": "[0, 1]", "extra": "1"}, [0, 1])
+    assert run.data.params.items() >= {"gpus": "[0, 1]", "extra": "1", "optimizer.type": "SGD"}.items()
+    assert wandb_config(".")["gpus"] == [0, 1]
     assert client.get_experiment(run.info.experiment_id).name == "trial"
 
     saved = Path(runner.meta["hook_msgs"]["last_ckpt"]).read_bytes()
