@@ -1,0 +1,120 @@
+"""Jobs under a real SLURM."""
+
+import runpy
+import shutil
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from loggers import pull_checkpoint, read_run
+from loggers.errors import RunNotFoundError
+from loggers.record import read_runs
+from tests.support.native_stack import ROOT
+from tests.support.slurm import Slurm
+from tests.support.training import same_weights
+
+pytestmark = pytest.mark.stack
+
+JOBS = f"python {Path(__file__).with_name('slurm_jobs.py')}"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # short, since it holds sockets
+        slurm = Slurm(Path(folder))
+        try:
+            slurm.start()
+            yield slurm
+        finally:
+            slurm.stop()
+
+
+@pytest.fixture
+def slurm(cluster, monkeypatch):
+    monkeypatch.setenv("HOOKLINE_STORE", str(Path("store").absolute()))
+    monkeypatch.delenv("SCRATCH", raising=False)
+    yield cluster
+    cluster.cancel_all()
+
+
+def steps_in(place, tag="train/loss"):
+    try:
+        record = read_run(place)
+    except RunNotFoundError:
+        return []
+    return list(record.scalars(tag)[0]) if tag in record.keys() else []
+
+
+def wait_for_step(slurm, place, step, tag="train/loss"):
+    slurm.wait_for(lambda: max(steps_in(place, tag), default=0) >= step, f"step {step}")
+
+
+def test_the_daemons_listen_on_loopback_only(slurm):
+    sockets = [one for daemon in slurm.daemons for one in psutil.Process(daemon.pid).net_connections()]
+    assert {one.laddr.ip.split(".")[0] for one in sockets if one.status == "LISTEN"} == {"127"}
+
+
+def test_the_example_is_one_run_through_a_preemption_a_lost_work_dir_and_a_time_limit(slurm, mocker):
+    shutil.copytree(ROOT / "examples/slurm", ".", dirs_exist_ok=True)
+    job = slurm.submit("train.sbatch")
+    work_dir = Path(f"work/example-{job}")
+    wait_for_step(slurm, work_dir, 5)
+
+    urgent = slurm.submit("--partition=urgent", "--exclusive", "--wrap=true")
+    slurm.wait_for_requeue(job, 1)
+    slurm.finish(urgent)
+    first = read_run(work_dir)
+    preempted_at = steps_in(work_dir)[-1]
+    assert (first.status, first.checkpoints[-1].step) == ("interrupted", preempted_at)
+    shutil.rmtree(work_dir)
+    slurm.start_again(job)
+    wait_for_step(slurm, work_dir, preempted_at + 5)
+
+    slurm.run("scancel", "--signal=USR1", job)  # what --signal sends before the time limit
+    slurm.wait_for_requeue(job, 2)
+    slurm.start_again(job)
+    slurm.finish(job)
+
+    (stored,) = read_runs(["store"])
+    assert (stored.id, stored.status) == (first.id, "finished")
+    assert list(stored.scalars("train/loss")[0]) == list(range(1, 301))
+    pulled = torch.load(pull_checkpoint(stored.id, "pulled.pth").path)
+    output = Path(f"slurm-{job}.out").read_text()
+    assert (output.count("Resumed from store://"), output.count("Resumed from /")) == (1, 1), output
+
+    mocker.patch("time.sleep")
+    mocker.patch("sys.argv", ["train.py", "unbroken"])
+    unbroken = runpy.run_path("train.py")["model"]
+    assert same_weights(pulled["state_dict"], unbroken.state_dict())
+
+
+def test_lightnings_own_requeue_continues_the_run(slurm):
+    job = slurm.submit("--requeue", f"--wrap=srun {JOBS} lightning_fit")
+    wait_for_step(slurm, "work", 3)
+    slurm.run("scancel", "--signal=USR1", job)
+    slurm.wait_for_requeue(job, 1)
+    assert read_run("work").status == "interrupted"
+    slurm.start_again(job)
+    slurm.finish(job)
+    (record,) = read_runs(["work", "store"])
+    assert (record.status, list(record.scalars("train/loss")[0])) == ("finished", list(range(1, 301)))
+
+
+def test_two_ranks_make_one_run_and_stop_at_one_step(slurm):
+    job = slurm.submit("--ntasks=2", f"--wrap=srun {JOBS} ranks")
+    wait_for_step(slurm, "work", 3, "train/total")
+    slurm.run("scancel", "--signal=USR2", job)
+    slurm.finish(job)
+    (record,) = read_runs(["work"])
+    steps, totals = record.scalars("train/total")
+    assert (record.status, set(totals)) == ("interrupted", {3.0})
+    assert [int(Path(f"stopped-{rank}").read_text()) for rank in range(2)] == [steps[-1]] * 2
+
+
+def test_each_task_of_an_array_has_a_run_of_its_own(slurm):
+    slurm.finish(slurm.submit("--array=1-2", "--ntasks=2", f"--wrap=srun {JOBS} independent"))
+    runs = {one.name: (one.status, list(one.scalars("train/task")[1])) for one in read_runs(["work"])}
+    assert runs == {f"task-{task}": ("finished", [task] * 3) for task in (10, 11, 20, 21)}
