@@ -11,6 +11,7 @@ from msgspec.structs import replace
 FORMAT_VERSION = 2
 
 Status = Literal["running", "finished", "failed", "interrupted", "killed"]
+AlertKind = Literal["non-finite", "spike", "stall"]
 DropKind = Literal["dropped", "overwritten", "masked"]
 
 
@@ -140,6 +141,8 @@ class Scalars(BaseEvent, kw_only=True):
     """Only in stored lines, in place of `values`. A backend always gets `values`."""
     partial: bool = False
     """Written in the middle of its step, ahead of a checkpoint or an evaluation. A second row completes it."""
+    headline: int = 0
+    """Trackers get only this many of the first values, and the store gets all. 0 if all are for everyone."""
 
     def by_tag(self) -> dict[str, float]:
         prefix = self.mode + "/"
@@ -246,6 +249,24 @@ class Dropped(BaseEvent, kw_only=True):
         return list(totals.values())
 
 
+class Alert(BaseEvent, kw_only=True):
+    """Training went wrong at `step`. For a stall, that is the last step made."""
+
+    kind: AlertKind
+    step: int
+    message: str
+    """One line, which says all that the other fields do."""
+    tag: str = ""
+    value: float | None = None
+    """Of `tag` at that step. For a stall, the seconds of silence."""
+    layer: str = ""
+    """The parameter that broke first, if the model is watched and its norms tell."""
+    learning_rate: float | None = None
+    checkpoint: str = ""
+    """The path of the last checkpoint before it, if this attempt saved one."""
+    checkpoint_step: int | None = None
+
+
 class End(BaseEvent, kw_only=True):
     """The last line of an attempt that was not killed."""
 
@@ -257,6 +278,8 @@ class End(BaseEvent, kw_only=True):
     """No row came after one of a later step, so the reader of a fork's trunk may stop early."""
     dropped: int = 0
     """The sum of the attempt's `Dropped` counts, so that a listing need not search for them."""
+    alerts: int = 0
+    """How many the attempt raised, for the same reason."""
 
 
 Event = (
@@ -275,5 +298,6 @@ Event = (
     | Pause
     | Gap
     | Dropped
+    | Alert
     | End
 )

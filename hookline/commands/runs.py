@@ -23,7 +23,7 @@ def runs(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
-    """List runs with their status and undelivered, skipped or dropped data."""
+    """List runs with their status, alerts, and undelivered, skipped or dropped data."""
     from loggers.record.found import Finder
     from loggers.record.places import Place
 
@@ -72,6 +72,10 @@ def _describe(run: FoundRun) -> dict[str, Any]:
         "parent": line.parent,
         "tags": line.tags,
         "note": line.note,
+        "alerts": [
+            {"kind": each.kind, "step": each.step, "layer": each.layer, "message": each.message}
+            for each in run.alerts
+        ],
         "backlog": dict(owed),
         "skipped": skipped,
         "dropped": [
@@ -118,6 +122,7 @@ def _parent(parent: tuple[str, int] | None, names: dict[str, str]) -> str:
 def _remarks(row: dict[str, Any]) -> Iterator[str]:
     if row["error"] and row["status"] == "failed":
         yield f"failed with {row['error']}"
+    yield from (f"alert: {each['message']}" for each in row["alerts"])
     if row["note"]:
         yield f"note: {row['note']}"
     if dropped := row["dropped"]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from loggers._util import notices
 from loggers._util.homes import user_folder
 from loggers.errors import FormatError, RunNotFoundError
-from loggers.events import Dropped, End, Origin
+from loggers.events import Alert, Dropped, End, Origin
 from loggers.journal.attempts import LocalAttempt, read_attempts
 from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import NOTHING, AttemptFacts, History, Line, Span
@@ -171,6 +171,19 @@ class FoundRun:
         return Dropped.totals(event for copy in copies for event in _dropped_in(copy.attempt))
 
     @property
+    def alerts(self) -> list[Alert]:
+        """By step, without those of superseded steps."""
+        spans = self.history.spans(self.line.tip)
+        alerts = (
+            alert
+            for attempt in (*self.line.attempts, *self.line.guests)
+            if attempt.uid in spans
+            for alert in _alerts_in(max(self.finder.copies(attempt), key=_fullness).attempt)
+            if spans[attempt.uid].holds(alert.step)
+        )
+        return sorted(alerts, key=lambda alert: alert.step)
+
+    @property
     def revision(self) -> str:
         """Changes whenever the run does, or a parent of it that is listed."""
         origin = (self.line.attempts or self.line.guests)[0].origin
@@ -242,6 +255,13 @@ def _dropped_in(attempt: AttemptFacts) -> Iterable[Dropped]:
         return cast(Attempt, attempt).dropped
     end = last_event(journal := Path(attempt.journal))
     return () if isinstance(end, End) and not end.dropped else find_events(journal, Dropped)
+
+
+def _alerts_in(attempt: AttemptFacts) -> Iterable[Alert]:
+    if not isinstance(attempt, LocalAttempt):
+        return getattr(attempt, "alerts", ())
+    end = last_event(journal := Path(attempt.journal))
+    return () if isinstance(end, End) and not end.alerts else find_events(journal, Alert)
 
 
 def _fullness(copy: Copy) -> tuple[bool, int, bool, bool, int]:

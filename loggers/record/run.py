@@ -14,9 +14,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from loggers._util import layer_tags
 from loggers._util.jsonable import merge_configs
 from loggers.errors import ArgumentError, suggest
 from loggers.events import (
+    Alert,
     Artifact,
     Checkpoint,
     Config,
@@ -117,6 +119,7 @@ class RunRecord:
         self.artifacts: list[Artifact] = []
         self.media: list[Keyed] = []
         self.resumes: list[Resume] = []
+        self.alerts: list[Alert] = []
         self.gaps: list[Gap] = []
         self.dropped: list[Dropped] = []
         self.problems: list[str] = list(assembly.missing)
@@ -137,6 +140,7 @@ class RunRecord:
             if each.uid in scans:
                 self._add_events(*scans[each.uid])
         self.dropped = Dropped.totals(self.dropped)
+        self.alerts.sort(key=lambda alert: alert.step)
 
     def __repr__(self) -> str:
         return f"<RunRecord {self.id} {self.name!r}: {self.status}, {len(self._columns)} tags>"
@@ -189,6 +193,8 @@ class RunRecord:
                 self.artifacts.append(event)
             case Keyed():
                 self.media.append(event)
+            case Alert():
+                self.alerts.append(event)
             case Gap():
                 self.gaps.append(event)
             case Dropped():
@@ -211,6 +217,25 @@ class RunRecord:
     def series(self, tag: str) -> Series:
         """A tag's points with their epochs and times."""
         return _series(self._find(tag))
+
+    def layers(self, quantity: str = "grad") -> tuple[list[str], NDArray[np.int64], Floats]:
+        """From `run.watch(model)`: names in the model's order, steps, and values by [layer, step].
+
+        `quantity` is "grad", "weight" or "update". A step at which a layer was not measured holds NaN.
+        """
+        if quantity not in layer_tags.TOTALS:
+            raise ArgumentError(f"quantity must be one of {list(layer_tags.TOTALS)}, not {quantity!r}")
+        prefix = f"{layer_tags.MODE}/{quantity}/"
+        points = {
+            tag.removeprefix(prefix): self.points(tag) for tag in self._columns if tag.startswith(prefix)
+        }
+        steps = np.empty(0)
+        for at, _ in points.values():
+            steps = steps if np.array_equal(at, steps) else np.union1d(at, steps)
+        table = np.full((len(points), len(steps)), np.nan)
+        for row, (at, values) in zip(table, points.values(), strict=True):
+            row[slice(None) if len(at) == len(steps) else np.searchsorted(steps, at)] = values
+        return list(points), steps.astype(np.int64), table
 
     @cached_property
     def timeline(self) -> Series:
