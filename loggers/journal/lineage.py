@@ -233,10 +233,11 @@ class History(Generic[A]):
 
         def rank(each: A) -> tuple[Any, ...]:
             fate = {"finished": 1, "running": 2}.get(self._status(each), 0)
+            is_renamed = each.name != (self.parent_of(each) or each).name
             reach = (each.last_step or 0) * (-1 if fate == 1 else 1)
             return (
                 by_arrival and each.arrival,
-                each.name != trained[0].name,
+                is_renamed,
                 fate,
                 each.number,
                 reach,

@@ -6,7 +6,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -103,7 +102,7 @@ class Attachment(Run):
 def _find(run: StrPath | Mapping[str, Any]) -> tuple[History[Any], Line[Any], Origin, Store | None]:
     history: History[Any]
     if isinstance(run, Mapping):
-        origin, store = origin_in(run, "attach's argument", Path.cwd() / "any"), None
+        origin, store = origin_in(run, "attach's argument"), None
         history = History(attempts_at(origin.places, origin.run))
         urls = filter(is_store, [*origin.places, store_url()])
         while not history.attempts and (url := next(urls, None)):

@@ -34,7 +34,7 @@ def state_of(start: Start, run_id: str, step: int) -> dict[str, Any]:
 
 
 def origin_in(state: Mapping[str, Any], argument: str, work_dir: Path | None = None) -> Origin:
-    """A state from release 1 names no place, so its run is looked for in `work_dir` and beside it."""
+    """A work dir may have been renamed, and a state from release 1 names none, so neighbours are searched too."""
     try:
         origin = msgspec.convert({**state, "step": int(state.get("step", 0))}, Origin, strict=False)
     except (TypeError, ValueError, OverflowError) as error:
@@ -42,8 +42,10 @@ def origin_in(state: Mapping[str, Any], argument: str, work_dir: Path | None = N
     if not (is_safe_name(origin.run) and is_safe_name(origin.branch or origin.run)):
         raise ArgumentError(f"{argument} must be a run's state_dict(): {origin.run!r} is no run's id")
     places = trusted_places(origin)
-    if work_dir is not None and "places" not in state:
-        places = [clean(str(path)) for path in work_dir.parent.glob(f"*/{RUNS}/{origin.run}")]
+    folder = RunFolder(Path(places[0])) if places and os.path.isabs(places[0]) else None
+    if "places" not in state or (folder and not folder.path.exists()):
+        around = folder.work_dir.parent if folder else work_dir.parent if work_dir else Path.cwd()
+        places = [*(clean(str(path)) for path in around.glob(f"*/{RUNS}/{origin.run}")), *places]
     return replace(origin, places=places)
 
 

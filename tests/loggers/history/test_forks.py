@@ -88,12 +88,12 @@ def test_a_fork_finds_its_parent_after_a_move_or_in_the_store(stable):
 def test_a_parent_out_of_reach_gives_a_notice(caplog):
     with Run("stable", []) as parent:
         states = train(parent, range(1, 6), 1)
-    shutil.move("stable", "far away")
+    shutil.move("stable", "far/away")
     with Run("cool", [], fork=states[5]) as run:
         train(run, [6], 2)
     record = read_run("cool")
     assert (record.parent, curve(record), caplog.text.count("out of reach")) == ((parent.id, 5), [2], 2)
-    assert curve(read_runs(["cool", "far away"])[0]) == [1] * 5 + [2]
+    assert curve(read_runs(["cool", "far"])[0]) == [1] * 5 + [2]
 
 
 def test_a_state_from_release_1_can_be_forked(stable):
