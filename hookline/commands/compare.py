@@ -64,7 +64,7 @@ def compare(
         baseline=baseline,
     )
     if not chosen:
-        show(table)
+        show(table, every_key=bool(key or group_by))
     elif out is None:
         typer.echo(FORMATS[chosen](table), nl=False)
     else:
@@ -74,12 +74,18 @@ def compare(
             typer.echo(f"Wrote {out}")
 
 
-def show(table: Table) -> None:
+def show(table: Table, every_key: bool = True) -> None:
     from hookline.terminal import print_table, printable
-    from loggers.sweep.formats import footnotes, grid
+    from loggers.sweep.formats import footnotes, grid, narrowed
+    from loggers.sweep.names import name_some
 
-    print_table(*grid(table))
+    shown = table if every_key else narrowed(table)
+    print_table(*grid(shown))
     notes = footnotes(table)
+    if hidden := [key for key in table.keys if key not in shown.keys]:
+        notes.append(
+            f"Also different: {name_some(hidden)}. Choose columns with --key, or see all with --format."
+        )
     if obvious := table.suggestion:
         options = shlex.join(word for key in obvious.keys or ["auto"] for word in ("--group-by", key))
         notes.append(

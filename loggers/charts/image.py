@@ -208,6 +208,8 @@ class _Painter:
 
     def _band(self, x: list[float], y: Floats, band: Band, colour: str) -> None:
         low, high = _drawable(band.low), _drawable(band.high)
+        if self._plot.log and (y > 0).any():  # a band that reaches below 0 ends under the lowest value
+            low = np.where(low <= 0, y[y > 0].min() / 2, low)
         if self._bars:
             self._axes.errorbar(
                 x, y, np.abs([y - low, high - y]), fmt="none", color=colour, capsize=3, linewidth=1

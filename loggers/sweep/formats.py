@@ -6,15 +6,24 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from loggers._util.jsonable import spell_non_finite
 from loggers.record.export import text_cells
-from loggers.sweep.groups import brief
+from loggers.sweep.groups import brief, fewest_keys
 from loggers.sweep.names import format_number
 from loggers.sweep.table import Cell, Row, Table
 from loggers.sweep.trials import as_text, short_keys
+
+
+def narrowed(table: Table, most: int = 6) -> Table:
+    """For a terminal: if there are many settings, only those that it takes to tell the rows apart."""
+    if len(table.keys) <= most:
+        return table
+    keys = fewest_keys(table.keys, [row.settings for row in table.rows])[:most]
+    rows = [replace(row, settings={key: row.settings[key] for key in keys}) for row in table.rows]
+    return replace(table, keys=keys, rows=rows)
 
 
 def grid(table: Table) -> tuple[list[str], list[list[str]]]:

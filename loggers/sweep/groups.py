@@ -83,15 +83,20 @@ def seed_grouping(trials: Sequence[Trial]) -> SeedGrouping | None:
     groups = _split(trials, others)
     if not any(len({identity(trial.get(seed)) for trial in group}) > 1 for group in groups for seed in seeds):
         return None
-    return SeedGrouping(seeds, _fewest(trials, others, len(groups)), len(groups))
+    return SeedGrouping(seeds, fewest_keys(others, trials), len(groups))
 
 
-def _fewest(trials: Sequence[Trial], keys: list[str], count: int) -> list[str]:
+def fewest_keys(keys: Sequence[str], runs: Sequence[Trial | Mapping[str, Any]]) -> list[str]:
     """Without the keys that follow from the rest, as `lr_config.min_lr` may from `schedule`."""
+    columns = {key: [identity(_without_seed(run.get(key))) for run in runs] for key in keys}
+    count = len(set(zip(*columns.values(), strict=True)))
     for key in sorted(keys, key=lambda key: (key.count("."), len(key)), reverse=True):
-        if len(_split(trials, rest := [other for other in keys if other != key])) == count:
-            keys = rest
-    return keys
+        if (
+            len(set(zip(*(columns[other] for other in columns if other != key), strict=True)) or [()])
+            == count
+        ):
+            del columns[key]
+    return list(columns)
 
 
 def _split(trials: Sequence[Trial], keys: Sequence[str]) -> list[list[Trial]]:

@@ -10,7 +10,9 @@ from hookline.cli import app
 from loggers import Run
 from loggers.backends.store import StoreBackend
 from loggers.errors import ArgumentError
+from loggers.events import Config
 from tests.support.sweeps import journal_frame, write_sweep
+from tests.support.written_runs import row, write_run
 
 
 @pytest.fixture(scope="module")
@@ -64,3 +66,12 @@ def test_a_store_is_compared_and_plotted_like_a_work_dir():
 def test_a_mistyped_option_is_explained(sweep, line, message):
     with pytest.raises(ArgumentError, match=message):
         hookline(f"{line} {sweep}")
+
+
+def test_a_printed_table_leaves_out_the_settings_that_follow_from_others_and_says_so():
+    for depth in (18, 50):
+        config = {"depth": depth, "model": {f"width{n}": depth * n for n in range(1, 9)}}
+        write_run("work", f"r{depth}", [Config(values=config), row(1, loss=1)])
+    table, _, note = hookline("compare work").partition("Also different: ")
+    assert "depth" in table and "width" not in table and "and 4 more" in note
+    assert "model.width8" in hookline("compare work --format csv")
