@@ -269,10 +269,12 @@ def _value(trial: Trial, metric: Metric, value: str) -> float | None:
 
 
 def _cell(values: Sequence[float]) -> Cell:
-    mean = statistics.mean(values)  # exact, so that equal values have no deviation and huge ones no overflow
-    return Cell(
-        mean, statistics.stdev(values) if len(values) > 1 else None, min(values), max(values), len(values)
-    )
+    """`statistics` is exact, so equal values have no deviation."""
+    try:
+        std = statistics.stdev(values) if len(values) > 1 else None
+    except OverflowError:
+        std = math.inf
+    return Cell(statistics.mean(values), std, min(values), max(values), len(values))
 
 
 def _measured_from(base: Row, row: Row) -> Row:
