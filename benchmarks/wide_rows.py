@@ -7,12 +7,15 @@ import statistics
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.common import ROOT, scratch
 from loggers import Run, read_run
+from loggers.journal.folder import find_runs
+from loggers.journal.reader import read_starts
 
 WIDE, LONG_RUN, CALLS = 5000, 10_000, 300
 WIDTHS = (10, 64, 65, 200, 1000, 1001, WIDE, 10 * WIDE)
@@ -85,25 +88,26 @@ def calls(root):
 def read_one_tag(reader, work_dir):
     """In a process of its own, so that the peak memory is this work's."""
     tag = f"train/{names_of(WIDE)[WIDE // 2]}"
+    expected = np.arange(1, LONG_RUN + 1) + WIDE // 2 / WIDE
     if reader == "dashboard":
-        from hookline.dashboard.background import Quiet
-        from hookline.dashboard.comparison import Comparisons, View
-        from hookline.dashboard.library import Library
-        from hookline.dashboard.table import RunTable
+        from tests.support.dashboards import dashboard
 
-        os.environ["XDG_CACHE_HOME"] = os.path.abspath("cache")
-        library, started = Library([work_dir]), time.perf_counter()
-        RunTable(library, Quiet()).catch_up(patience=600)
-        comparison = Comparisons(library).get(View(tuple(library.runs)))
-        comparison.overview("")
-        [[trace]] = comparison.traces(tag).values()
-        values = trace.y
+        run, started = read_starts(find_runs(work_dir)[0])[0].run, time.perf_counter()
+        with dashboard(work_dir) as url:
+            for query in (f"view?run={run}", f"curves?run={run}&panel={tag}"):
+                with urllib.request.urlopen(f"{url}/api/{query}") as response:
+                    answer = json.load(response)
+            seconds = time.perf_counter() - started
+            while not json.load(urllib.request.urlopen(f"{url}/api/runs"))["runs"][0]["best"]:
+                time.sleep(0.2)  # so that the peak includes the table's pass over every tag
+        line = answer["runs"][run][0]["line"]  # which is thinned for drawing
+        is_whole = line["x"][-1] == LONG_RUN and np.allclose(line["y"], np.add(line["x"], 0.5), rtol=1e-4)
     else:
         started = time.perf_counter()
         values = read_run(work_dir).points(tag)[1]
-    seconds = time.perf_counter() - started
-    if not np.array_equal(values, np.arange(1, LONG_RUN + 1) + WIDE // 2 / WIDE):
-        sys.exit(f"{reader} gave {len(values)} points, or wrong ones")
+        seconds, is_whole = time.perf_counter() - started, np.array_equal(values, expected)
+    if not is_whole:
+        sys.exit(f"{reader} gave wrong points")
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
     print(json.dumps([seconds, int(peak.split()[1]) / 1024]))
 
@@ -120,7 +124,9 @@ def reading(root):
         ("dashboard", "indexed"),
     ]:
         command = [sys.executable, "-m", "benchmarks.wide_rows", reader, root / "long"]
-        output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        output = subprocess.check_output(
+            command, env=os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(root / "cache")}
+        )
         print("  {:<18}{:6.2f} s, {:4.0f} MB".format(title, *json.loads(output)))
 
 

@@ -11,7 +11,7 @@ from loggers.events import Event
 
 _encoder = msgspec.json.Encoder()
 encode_finite = _encoder.encode
-"""Without the newline, for an event that is known to have no NaN or Inf."""
+"""Without the newline, for an event's fields that are known to have no NaN or Inf."""
 decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event, strict=False)
 
 

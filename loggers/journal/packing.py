@@ -8,12 +8,13 @@ The first two lines of a layout have its `names`, and so does every 256th, so no
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import struct
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import pybase64
@@ -33,12 +34,40 @@ _MAX_KNOWN_NAMES = 2 * MAX_VALUES
 Names = tuple[str, ...]
 
 
+class PackedValues(Mapping[str, float]):
+    """A wide row's values on their way to the journal, which spares building a dict that nobody reads."""
+
+    def __init__(self, names: Names, data: bytes) -> None:
+        self.names, self.data = names, data
+
+    @classmethod
+    def of(cls, names: Names, values: Sequence[float] | bytes) -> dict[str, float]:
+        """To stand in `Scalars.values` until the row is written. Bytes are little-endian float64."""
+        data = values if isinstance(values, bytes) else struct.Struct(f"<{len(names)}d").pack(*values)
+        return cast("dict[str, float]", cls(names, data))
+
+    @functools.cached_property
+    def as_dict(self) -> dict[str, float]:
+        return dict(zip(self.names, struct.unpack(f"<{len(self.names)}d", self.data), strict=True))
+
+    def __getitem__(self, name: str) -> float:
+        return self.as_dict[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def items(self) -> ItemsView[str, float]:
+        return self.as_dict.items()
+
+
 @dataclass(slots=True)
 class _Layout:
     names: Names
     bare: Packed
     named: Packed
-    format: struct.Struct
     rows: int = 0
 
 
@@ -53,10 +82,14 @@ class Packer:
     def encode(self, event: Event) -> bytes:
         if type(event) is not Scalars or len(event.values) <= WIDEST_PLAIN_ROW:
             return codec.encode(event)
-        names, layout = tuple(event.values), self._last
-        if layout is None or layout.names != names:
+        values: Any = event.values
+        if type(values) is not PackedValues:
+            values = PackedValues.of(tuple(values), tuple(values.values()))
+        names, layout = values.names, self._last
+        if layout is None or (layout.names is not names and layout.names != names):
             layout = self._last = self._layouts.get(names) or self._add(names)
-        data = pybase64.b64encode(layout.format.pack(*event.values.values()))
+        layout.names = names  # the caller's own tuple, so that the next comparison is of identity
+        data = pybase64.b64encode(values.data)
         has_names = layout.rows == 1 or layout.rows % _ROWS_BETWEEN_NAMES == 0
         head = codec.encode(replace(event, values={}, packed=layout.named if has_names else layout.bare))
         layout.rows += 1
@@ -69,7 +102,7 @@ class Packer:
         listed = msgspec.json.encode(names)
         bare = Packed(layout=_digest(listed))
         named = replace(bare, names=zlib.compress(listed, 1))
-        self._layouts[names] = layout = _Layout(names, bare, named, struct.Struct(f"<{len(names)}d"))
+        self._layouts[names] = layout = _Layout(names, bare, named)
         return layout
 
 
@@ -114,8 +147,7 @@ class PackedRow(NamedTuple):
     """Where the base64 begins: in its line or, once a reader has placed it, in its file."""
 
     def unpacked(self) -> Scalars:
-        values = struct.unpack(f"<{len(self.names)}d", self.data)
-        return replace(self.row, values=dict(zip(self.names, values, strict=True)))
+        return replace(self.row, values=PackedValues(self.names, self.data).as_dict)
 
 
 def decode_line(

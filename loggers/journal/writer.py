@@ -14,7 +14,7 @@ from loggers._util.files import write_whole
 from loggers._util.jsonable import clean
 from loggers.errors import ArgumentError
 from loggers.events import FORMAT_VERSION, Destination, Dropped, End, Event, Gap, Origin, Scalars, Start
-from loggers.journal.codec import encode, encode_finite
+from loggers.journal.codec import encode
 from loggers.journal.folder import RUNS, RunFolder
 from loggers.journal.locks import Lock
 from loggers.journal.packing import Packer
@@ -64,7 +64,7 @@ class JournalWriter:
             raise RunInUseError(f"another process is writing the run {folder.path}")
         self._unwritten = bytearray()
         self._gap: Gap | None = None
-        self._furthest: int | None = None
+        self.furthest: int | None = None
         self._in_order = True
         self._dropped = 0
         self._packer = Packer()
@@ -88,7 +88,8 @@ class JournalWriter:
                 folder=clean(str(folder.path)),
                 origin=origin,
             )
-            self._fd = self._create(folder.journal(self.start.attempt))
+            self._fd = self.direct_fd = self._create(folder.journal(self.start.attempt))
+            """For a caller that writes whole lines itself. It is -1 while lines are held back, and once closed."""
         except BaseException:
             self._lock.release()
             raise
@@ -104,40 +105,24 @@ class JournalWriter:
         line = self._packer.encode(event)
         self.seq += 1
         if type(event) is Scalars:
-            if self._furthest is not None and event.step < self._furthest:
+            if self.furthest is not None and event.step < self.furthest:
                 self._in_order = False
             elif event.mode == "train":
-                self._furthest = event.step
+                self.furthest = event.step
         elif type(event) is Dropped:
             self._dropped += event.count
         if self._gap is not None:
             self._hold(self._gap, event, line)
             return
-        self._write(event, line, 0)
+        self.write_rest(line, 0, getattr(event, "step", None))
 
-    def append_plain(self, row: Scalars) -> None:
-        """`append` for a narrow training row of finite floats, beyond every earlier step. It skips what it can."""
-        if self._gap is not None:
-            self.append(row)
-            return
-        row.seq = self.seq = self.seq + 1
-        self._furthest = row.step
-        line = encode_finite(row) + b"\n"
-        try:
-            written = os.write(self._fd, line)
-        except OSError:
-            written = 0  # `_write` meets the error again
-        if written < len(line):
-            self._write(row, line, written)
-
-    def _write(self, event: Event, line: bytes, written: int) -> None:
+    def write_rest(self, line: bytes, written: int, step: int | None) -> None:
         try:
             while written < len(line):
                 written += os.write(self._fd, line[written:])
         except OSError as error:
             self._unwritten += line[written:]
-            step = getattr(event, "step", None)
-            self._steps_held = (step, step)
+            self._steps_held, self.direct_fd = (step, step), -1
             self._gap = Gap(since=time.time(), lost=0, reason=error.strerror or str(error))
             notices.warn(
                 f"CANNOT WRITE THE JOURNAL in {self.folder.path} ({self._gap.reason}). Training continues. "
@@ -162,7 +147,7 @@ class JournalWriter:
                 del self._unwritten[: os.write(self._fd, self._unwritten)]
         except OSError:
             return False  # already reported
-        self._gap = None
+        self._gap, self.direct_fd = None, self._fd
         if gap.lost:
             self._packer = Packer()  # the lines with a wide row's names may be among the lost
         gap.time = time.time()
@@ -178,13 +163,14 @@ class JournalWriter:
             self._reserve.unlink(missing_ok=True)
             if not self.recover():
                 self._drop_unwritten()
-            end.furthest, end.in_order = self._furthest, self._in_order
+            end.furthest, end.in_order = self.furthest, self._in_order
             end.dropped = self._dropped
             self.append(end)
             if self._gap is not None:
                 notices.warn(f"the journal in {self.folder.path} is incomplete: {self._gap.reason}")
             self.sync()
         finally:
+            self.direct_fd = -1
             os.close(self._fd)
             self._lock.release()
 

@@ -35,14 +35,17 @@ class Track:
 
     def add(self, row: Scalars) -> None:
         self.newest = row
-        if (gap := row.step - self.step) <= 0:
-            if not self.has(row.step):
-                self.earlier.append(range(row.step, row.step + 1))
+        self.add_step(row.step)
+
+    def add_step(self, step: int) -> None:
+        if (gap := step - self.step) <= 0:
+            if not self.has(step):
+                self.earlier.append(range(step, step + 1))
         elif gap == self.stride or not self.stride:
-            self.step, self.stride = row.step, gap
+            self.step, self.stride = step, gap
         else:
             self.earlier.append(range(self.first, self.step + 1, self.stride))
-            self.first, self.step, self.stride = row.step, row.step, 0
+            self.first, self.step, self.stride = step, step, 0
 
 
 class Overwrites:
@@ -57,8 +60,8 @@ class Overwrites:
         self._by_name: dict[tuple[str, str], list[Track]] = defaultdict(list)
         self._size = 0
 
-    def check(self, row: Scalars) -> Track:
-        names = tuple(row.values)
+    def check(self, row: Scalars, names: tuple[str, ...] = ()) -> Track:
+        names = names or tuple(row.values)
         track = self._tracks.get((row.mode, names))
         is_new = track is None
         if track is None:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 import os
-import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, Self, get_args
 
 from loggers._util import notices
 from loggers._util.jsonable import clean
@@ -25,45 +21,28 @@ from loggers.events import (
     Histogram,
     Image,
     Plan,
-    Scalars,
     Status,
-    Text,
 )
 from loggers.journal import staging
 from loggers.journal.lineage import branch_id
-from loggers.journal.packing import WIDEST_PLAIN_ROW
 from loggers.run import arguments, exits
 from loggers.run.attempts import Beginning, open_journal, plan_beginning
-from loggers.run.calls import Gate, first_names, logging_call
+from loggers.run.calls import logging_call
 from loggers.run.config import PlainConfig, report_masked
 from loggers.run.continuation import Continuation
 from loggers.run.origins import ForkArgument, ResumeArgument, state_of
-from loggers.run.overwrites import Overwrites, Track
 from loggers.run.provenance import Collector, is_wanted
-from loggers.run.rows import RowMaker, check_name, is_all_evaluation
+from loggers.run.row_logger import RowLogger
+from loggers.run.rows import check_name
 from loggers.run.session import Session
 from loggers.run.signals import SignalsArgument
-from loggers.run.step_hooks import is_optimizer
 from loggers.run.stopping import Stop, StopVote
-from loggers.run.values import Transfer, fill_from_vector, start_transfer, to_number
-from loggers.run.watcher import Watcher
+from loggers.run.values import Transfer, to_number
 
 StrPath = str | os.PathLike[str]
-_MAX_ROWS_OF_A_STEP = 10_000
-_ONE = 1.0
 
 
-class _UsualRow(NamedTuple):
-    """The last training row's names, if all its values were floats. The next is likely to be the same."""
-
-    given: tuple[Any, ...]
-    renamed: tuple[str, ...] | None
-    is_narrow: bool
-    track: Track
-    session: Session
-
-
-class Run(Gate):
+class Run(RowLogger):
     """A training run's log. Bad arguments raise here; after that, no logging call raises.
 
     Args:
@@ -136,14 +115,6 @@ class Run(Gate):
         self._vote = vote
         self._id: str | None = None
         self._path: Path | None = None
-        self._session: Session | None = None
-        self._rows = RowMaker(self.drops)
-        self._watcher = Watcher(self.drops)
-        self._overwrites = Overwrites(self.drops)
-        self._usual: _UsualRow | None = None
-        self._newest: dict[str, Scalars] = {}
-        self._same_step: deque[Scalars] = deque(maxlen=_MAX_ROWS_OF_A_STEP)
-        """Rows that a later one at their own step has followed."""
         self._continuation: Continuation | None = None
         self._provenance: Collector | None = None
 
@@ -162,16 +133,6 @@ class Run(Gate):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
-
-    def _become_copy(self) -> None:
-        super()._become_copy()
-        self._usual = None
-
-    def _catch_up(self, early: list[Callable[[], None]]) -> None:
-        later = list(self._watcher.pending)  # optimizer steps that came after these calls
-        self._watcher.pending.clear()
-        super()._catch_up(early)
-        self._watcher.pending.extend(later)
 
     def __enter__(self) -> Self:
         return self
@@ -196,18 +157,6 @@ class Run(Gate):
         return self._path
 
     @property
-    def step(self) -> int:
-        """The newest training step, which is also the default step of text, images and files."""
-        self._decide_for_a_question()
-        return self._session.step if self._session else 0
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._decide(must=True)
-        if self._session:
-            self._session.step = step
-
-    @property
     def should_stop(self) -> bool:
         """Whether one of `stop_signals` has come: save and leave the loop, and the run closes as interrupted.
 
@@ -223,147 +172,9 @@ class Run(Gate):
         if self._session is None:
             return {}
         if step is None:
-            logged = [row.step for row in list(self._newest.values()) if row.mode != "system"]
+            logged = [row.step for row in self._newest_rows().values() if row.mode != "system"]
             step = max([self.step + self._watcher.steps_ahead, *logged])
         return state_of(self._session.start, self.id or "", int(step))
-
-    def watch(self, optimizer: Any, name: str | None = None) -> None:
-        """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too."""
-        optimizers = optimizer.items() if isinstance(optimizer, Mapping) else [(name, optimizer)]
-        for key, each in optimizers:
-            if not is_optimizer(each):
-                raise ArgumentError(f"watch takes a torch optimizer, not a {type(each).__name__}")
-            if self._is_writing or self._opener:  # a task that may yet write must not miss its first step
-                self._watcher.watch(each, key)
-                self._rows.watched_tags |= {"learning_rate", "momentum"}
-            elif self._session:
-                self.drops.once.warn("watch", "the optimizer is not watched: the run is closed")
-
-    def log(
-        self,
-        values: Mapping[str, Any],
-        step: int | None = None,
-        *,
-        mode: str = "train",
-        epoch: int | None = None,
-        samples: float = _ONE,
-    ) -> None:
-        """Log numbers, one-element tensors and strings. Without `step`, training rows count on from the last."""
-        # The usual row takes a short way, since after a real step every line here runs from cold caches.
-        if (usual := self._usual) is not None and type(values) is dict:
-            try:
-                given, renamed, is_narrow, track, session = usual
-                at = session.step + 1 if step is None else step
-                if (
-                    type(at) is int
-                    and track.step < at < 1 << 53
-                    and (epoch is None or (type(epoch) is int and 0 <= epoch < 1 << 53))
-                    and mode == "train"
-                    and tuple(values) == given
-                    and (_are_finite_floats if is_narrow else _are_floats)(values.values())
-                ):
-                    row = Scalars(
-                        time=time.time(),
-                        mode="train",
-                        step=at,
-                        epoch=epoch,
-                        values=dict(zip(renamed, values.values(), strict=True)) if renamed else values.copy(),
-                    )
-                    if samples is not _ONE:
-                        row.samples = self._rows.weight(samples)
-                    if at - track.step == track.stride:
-                        track.step, track.newest = at, row
-                    else:
-                        track.add(row)
-                    self._overwrites.furthest["train"] = at
-                    if self._watcher.pending:
-                        self._add_schedule(row)
-                        is_narrow = is_narrow and _are_finite_floats(row.schedule.values())
-                    self._newest["train"], session.step, self._usual = row, at, usual
-                    if is_narrow:
-                        session.record_plain(row)
-                    else:
-                        session.record(row, start_transfer(row, self.drops, schedule_only=True))
-                    return
-            except Exception:
-                pass  # the long way meets the same error, and reports it
-        is_before_training = type(step) is int and step == 0 and not self._watcher.pending
-        (self._log_setting if is_before_training else self._log)(values, step, mode, epoch, samples)
-
-    def _sort_and_record(self, values: Any, step: Any, mode: Any, epoch: Any, samples: Any) -> None:
-        if not isinstance(values, Mapping):
-            self.drops.note("(log)", f"log takes a mapping of names to values, not {notices.show(values)}")
-            return
-        row = self._new_row(values, step, mode, epoch, samples)
-        events = self._rows.split(values, row, by_name=True)
-        for event in events:
-            if isinstance(event, Text):
-                self.record(event)
-            elif event.values or event.schedule:
-                track = self._overwrites.check(event)
-                self.record(event, transfer := start_transfer(event, self.drops))
-                if len(events) == 1 and transfer is None and len(row.values) == len(values):
-                    self._expect_again(tuple(values), row, track)
-
-    _log = logging_call(first_names, can_wait=False)(_sort_and_record)
-    _log_setting = logging_call(first_names)(_sort_and_record)
-    """A row at step 0 comes before training, and may come before the process group."""
-
-    def _expect_again(self, given: tuple[Any, ...], row: Scalars, track: Track) -> None:
-        is_watched = self._continuation is not None or type(self).record is not Run.record
-        is_newest = row.mode == "train" and row.step == self._overwrites.furthest["train"]
-        if self._session and is_newest and not is_watched and {*map(type, given)} == {str}:
-            renamed = None if given == track.names else track.names
-            if renamed is None or given == tuple(f"train/{name}" for name in renamed):
-                self._usual = _UsualRow(given, renamed, len(given) <= WIDEST_PLAIN_ROW, track, self._session)
-
-    @logging_call(first_names, can_wait=False)
-    def log_vector(
-        self,
-        names: Sequence[str],
-        values: Any,
-        step: int | None = None,
-        *,
-        mode: str = "train",
-        epoch: int | None = None,
-        samples: float = 1.0,
-    ) -> None:
-        """Log a 1-d tensor or array as one row, with a name for each element. It leaves its device in one copy."""
-        names = self._rows.vector_names(names)
-        row = self._new_row((), step, mode, epoch, samples, with_schedule=False)
-        transfer = fill_from_vector(row, names, values, self.drops)
-        self._overwrites.check(row)
-        if row.mode == "train" and self._watcher.pending:
-            self._add_schedule(row)
-            transfer = start_transfer(row, self.drops, schedule_only=True, into=transfer)
-        self.record(row, transfer)
-
-    def _new_row(
-        self,
-        names: Collection[Any],
-        step: Any,
-        mode: Any,
-        epoch: Any,
-        samples: Any,
-        *,
-        with_schedule: bool = True,
-    ) -> Scalars:
-        mode = mode if type(mode) is str and mode == "train" else check_name(mode)
-        if type(step) is not int or not 0 <= step < 1 << 53:
-            is_training = mode == "train" and not is_all_evaluation(names)
-            step = self._step(step, list(islice(names, 7)), advance=is_training)
-        if epoch is not None:
-            epoch = self._rows.whole_number(epoch, "epoch", list(islice(names, 7)), None)
-        row = Scalars(mode=mode, step=step, epoch=epoch, samples=self._rows.weight(samples))
-        if with_schedule and mode == "train" and self._watcher.pending:
-            self._add_schedule(row)
-        return row
-
-    def _add_schedule(self, row: Scalars) -> None:
-        *earlier, (_, row.schedule) = self._watcher.take(self.step, row.step)
-        self._rows.watched_tags.update(row.schedule)
-        if earlier:
-            self._log_schedules(earlier, row.epoch)
 
     def record(self, event: Event, transfer: Transfer | None = None) -> None:
         """Journal an event that is ready made, as the logger hooks do."""
@@ -376,15 +187,10 @@ class Run(Gate):
             session.record(resume)
             if resume.branches:
                 self._id = branch_id(session.start.run, session.start.uid)
-        if type(event) is Scalars:
-            if (before := self._newest.get(event.mode)) is not None and before.step == event.step:
-                if self._same_step and self._same_step[-1].step != event.step:
-                    self._same_step.clear()
-                self._same_step.append(before)
-            self._newest[event.mode] = event
-            if event.mode == "train":
-                session.step, self._usual = event.step, None
-        session.record(event, transfer)
+        super().record(event, transfer)
+
+    def _needs_every_row(self) -> bool:
+        return self._continuation is not None or type(self).record is not Run.record
 
     @logging_call(lambda _: "the config")
     def log_config(self, config: Any) -> None:
@@ -458,7 +264,7 @@ class Run(Gate):
         file, size = session.keep_checkpoint(source, link=link)
         session.flush()  # so that the newest rows have left their device
         step = self._step(step, path)
-        recent = [*list(self._same_step), *list(self._newest.values())]
+        recent = [*list(self._same_step), *self._newest_rows().values()]
         rows = [row for row in recent if row.step == step and row.mode != "system"]
         checkpoint = Checkpoint(
             name=clean(source.name),
@@ -492,7 +298,8 @@ class Run(Gate):
     def _end(self, status: Status, error: BaseException | None) -> None:
         self._decide(must=True)
         was_writing, self.closed = self._is_writing, True
-        self._is_writing, self._usual = False, None
+        self._is_writing = False
+        self._end_streak()
         exits.release(self.close)
         self._watcher.stop()
         if self._session is not None and was_writing:
@@ -503,18 +310,8 @@ class Run(Gate):
             self._session.close(End(status=status, error=clean(notices.describe(error)) if error else ""))
             self.drops.journal = None
 
-    def _log_schedules(self, schedules: Iterable[tuple[int, dict[str, Any]]], epoch: int | None) -> None:
-        for step, schedule in schedules:
-            row = Scalars(mode="train", step=step, epoch=epoch, schedule=schedule)
-            self.record(row, start_transfer(row, self.drops))
-
-    def _step(self, step: Any, names: object, *, advance: bool = False) -> int:
-        fallback = self.step + advance
-        checked = None if step is None else self._rows.whole_number(step, "step", names, fallback)
-        return fallback if checked is None else checked
-
     def _key(self, name: str, step: int | None, mode: str) -> dict[str, Any]:
-        newest = self._newest.get("train")
+        newest = self._newest_rows().get("train")
         epoch = newest.epoch if newest else None
         return {
             "name": check_name(name),
@@ -531,17 +328,6 @@ class Run(Gate):
     def _open_session(self) -> Session:
         assert self._session is not None, "only a call that has passed the gate asks for it"
         return self._session
-
-
-def _are_finite_floats(values: Iterable[Any]) -> bool:
-    for value in values:  # noqa: SIM110  (a generator would cost more than the whole loop)
-        if type(value) is not float or value - value:
-            return False
-    return True
-
-
-def _are_floats(values: Collection[Any]) -> bool:
-    return operator.countOf(map(type, values), float) == len(values)
 
 
 def _source_at(path: StrPath) -> Path:

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from loggers._util import notices
 from loggers._util.digest import size_of
 from loggers.backends.base import Backend
@@ -45,17 +47,17 @@ class Session:
         self.start = writer.start
         self.step = 0
         """The newest training step."""
-        self._writer = writer
+        self.writer = writer
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._in_flight: TransferQueue[Event] = TransferQueue()
         self._closed = threading.Event()
-        self._is_closed = False
         self._once = notices.Once()
         self._in_process = {
             name: InProcessDelivery(name, backend, self.folder, self.start)
             for name, backend in in_process.items()
         }
+        self.delivers_in_process = bool(in_process)
         self._has_inline_trackers = not all(backend.in_process for backend in in_process.values())
         self._has_taker = any(backend.checkpoints for backend in (*in_process.values(), *couriered.values()))
         self._hasher = ThreadPoolExecutor(1, "hookline-hasher")
@@ -76,7 +78,7 @@ class Session:
         if os.getpid() != self._pid:
             self._once.warn("fork", "a forked process cannot log to its parent's run; its rows are dropped")
             return
-        with self._lock:
+        with self.lock:
             if self._closed.is_set():
                 self._once.warn("closed", f"a {type(event).__name__} event came after the run was closed")
             elif type(event) is Dropped or (transfer is None and not self._in_flight):
@@ -85,21 +87,15 @@ class Session:
                 self._in_flight.append((event, transfer))
                 self._land(wait=len(self._in_flight) > _MAX_ROWS_IN_FLIGHT)
 
-    def record_plain(self, row: Scalars) -> None:
-        """`record` for the rows that `JournalWriter.append_plain` takes, in the process that owns the run."""
-        with self._lock:
-            if self._in_flight or self._is_closed:
-                self.record(row)
-                return
-            self._writer.append_plain(row)
-            if self._in_process:
-                for destination in self._in_process.values():
-                    destination.deliver(row)
+    @property
+    def is_idle(self) -> bool:
+        """No event waits for a device, so a line that is written now is in its place."""
+        return not self._in_flight
 
     @contextlib.contextmanager
     def destination(self, name: str) -> Iterator[InProcessDelivery]:
         """For a logger hook to give its backend an event that is not in the journal."""
-        with self._lock:
+        with self.lock:
             yield self._in_process[name]
 
     def keep_checkpoint(self, source: Path, *, link: bool) -> tuple[str, int]:
@@ -128,7 +124,7 @@ class Session:
 
     def flush(self) -> None:
         """Put everything so far on the disk itself."""
-        with self._lock:
+        with self.lock:
             self._land(wait=True)
         self._fsync()
 
@@ -137,7 +133,9 @@ class Session:
             self._write(event)
 
     def _write(self, event: Event) -> None:
-        self._writer.append(event)
+        self.writer.append(event)
+        if self._in_process and type(event) is Scalars and type(event.values) is not dict:
+            event = replace(event, values=dict(event.values.items()))
         for destination in self._in_process.values():
             destination.deliver(event)
 
@@ -152,27 +150,27 @@ class Session:
 
         A signal handler can call `close` from inside `record`, which then never lets go of the lock.
         """
-        while not self._lock.acquire(timeout=0.1):
+        while not self.lock.acquire(timeout=0.1):
             if self._closed.is_set():
                 yield False
                 return
         try:
             yield not self._closed.is_set()
         finally:
-            self._lock.release()
+            self.lock.release()
 
     def _do_chores(self) -> None:
-        seen = paused = synced = self._writer.seq
+        seen = paused = synced = self.writer.seq
         ticks, has_trackers = 0, self._supervisor or self._has_inline_trackers
         while not self._closed.wait(_TICK_SECONDS):
             with self._turn() as is_open:
                 if not is_open:
                     return
                 self._land(wait=False)
-                if self._writer.recover() and paused != seen == self._writer.seq and has_trackers:
+                if self.writer.recover() and paused != seen == self.writer.seq and has_trackers:
                     self._write(Pause(time=time.time()))
-                    paused = self._writer.seq
-                seen = self._writer.seq
+                    paused = self.writer.seq
+                seen = self.writer.seq
             ticks += 1
             if ticks % _TICKS_PER_FSYNC == 0 and synced != seen:
                 synced = seen
@@ -182,7 +180,7 @@ class Session:
 
     def _fsync(self) -> None:
         try:
-            self._writer.sync()
+            self.writer.sync()
         except OSError as error:
             self._once.warn("fsync", f"the journal could not be synced to disk: {notices.describe(error)}")
 
@@ -191,13 +189,12 @@ class Session:
         if os.getpid() != self._pid:
             return
         end.time = time.time()
-        with self._lock:
+        with self.lock:
             self._land(wait=True)
-            self._is_closed = True
             self._closed.set()
         self._timer.join()
         try:
-            self._writer.close(end)
+            self.writer.close(end)
         except OSError as error:
             notices.warn(f"the journal could not be closed: {notices.describe(error)}")
         for destination in self._in_process.values():
@@ -206,7 +203,7 @@ class Session:
         if self._has_inline_trackers or not self._supervisor:
             self._cleaner.sweep()
         if self._supervisor:
-            self._supervisor.wait(self._writer.seq)
+            self._supervisor.wait(self.writer.seq)
         if self._has_inline_trackers or self._supervisor:
             self._report_backlog()
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from loggers._util import notices
 from loggers.events import Scalars
+from loggers.journal.packing import WIDEST_PLAIN_ROW, PackedValues
 from loggers.run.drops import Drops
 
 if TYPE_CHECKING:
@@ -227,7 +228,7 @@ def start_transfer(
     return into
 
 
-def fill_from_vector(row: Scalars, names: Sequence[str], vector: Any, drops: Drops) -> Transfer | None:
+def fill_from_vector(row: Scalars, names: tuple[str, ...], vector: Any, drops: Drops) -> Transfer | None:
     """Give `row` one value for each name, from a tensor, an array or a list. Raises `ValueError` with the cause."""
     torch = sys.modules.get("torch")
     is_tensor = torch is not None and isinstance(vector, torch.Tensor)
@@ -239,6 +240,12 @@ def fill_from_vector(row: Scalars, names: Sequence[str], vector: Any, drops: Dro
         row.values, transfer = dict.fromkeys(names, math.nan), Transfer(row, drops)
         transfer.add_vector(row.values, names, vector.clone())
         return transfer
+    if is_tensor and vector.is_floating_point() and not vector.is_meta:
+        vector = vector.double().numpy()
+    is_array = type(vector) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    if is_array and vector.dtype.kind in "fiu" and len(names) > WIDEST_PLAIN_ROW:
+        row.values = PackedValues.of(names, vector.astype("<f8", copy=False).tobytes())
+        return None
     listed = vector.tolist() if hasattr(vector, "tolist") else list(vector)
     row.values = dict(zip(names, to_numbers(listed) or map(to_number, listed), strict=True))
     return start_transfer(row, drops) if isinstance(vector, list | tuple) else None

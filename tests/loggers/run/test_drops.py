@@ -136,7 +136,7 @@ def test_a_forked_child_is_warned_while_a_thread_of_its_parent_logs(tmp_path, ca
     holds_lock, may_go_on = threading.Event(), threading.Event()
 
     def hold():
-        with run._session._lock:
+        with run._session.lock:
             holds_lock.set()
             may_go_on.wait()
 
