@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loggers._util import notices
 from loggers.errors import HooklineError
-from loggers.events import Checkpoint, Event, Origin, Resume, Scalars, Start
+from loggers.events import Checkpoint, Event, Origin, Plan, Resume, Scalars, Start
 from loggers.journal.attempts import LocalAttempt
 from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import History
@@ -47,6 +47,8 @@ class Continuation:
         return resume
 
     def _first_trained(self, event: Event) -> int | None:
+        if isinstance(event, Plan):
+            return self._origin.step + 1 if self._only_the_end_is_left(event) else None
         if isinstance(event, Checkpoint):
             return event.step if event.step > self._origin.step else None
         if not (isinstance(event, Scalars) and event.mode == "train" and event.step > 0):
@@ -55,6 +57,19 @@ class Continuation:
         first = min([event.step, *(self._first_steps.setdefault(tag, event.step) for tag in tags)])
         is_curve = first < event.step or not self._curves.isdisjoint(tags)
         return first if is_curve or event.step > self._origin.step else None
+
+    def _only_the_end_is_left(self, plan: Plan) -> bool:
+        """A job that was stopped at its very last step has no row to log, and must still be able to finish."""
+        if plan.total_steps != self._origin.step:
+            return False
+        try:
+            history = self._history()
+        except (HooklineError, OSError):
+            return False
+        if (parent := history.at(self._origin)) is None:
+            return False
+        line = history.line_of(parent)
+        return line.status not in ("finished", "running") and history.last_step(line) == self._origin.step
 
     def _history(self, resume: Resume | None = None) -> History[LocalAttempt]:
         attempts = attempts_at(self._places, self._origin.run)

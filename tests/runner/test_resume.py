@@ -428,6 +428,23 @@ def test_which_signals_save_and_stop(options, number, has_handler, stops, reques
     assert len(handled) == has_handler
 
 
+@pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_iters": 8}], ids=["epochs", "iters"])
+def test_a_job_that_was_stopped_at_its_last_step_finishes_when_it_is_requeued(length):
+    def start():
+        runner = make_runner(**length)
+        runner.register_custom_hooks([OptimizerHook(), TextLoggerHook()])
+        runner.auto_resume()
+        return runner
+
+    stopped = start()
+    probe(stopped, "before_train_iter", lambda r: r.iter == 7 and signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Terminated):
+        train(stopped)
+    train(start())
+    record = read_run("work")
+    assert (record.status, list(record.scalars("train/loss")[0])) == ("finished", list(range(1, 9)))
+
+
 def test_sigterm_while_starting_up_keeps_an_owed_evaluation():
     def build(scores):
         runner = simple(max_epochs=1)
