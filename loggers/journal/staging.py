@@ -39,6 +39,8 @@ def reserve(folder: RunFolder, area: str, name: str) -> str:
 
 def stage(folder: RunFolder, source: Path, area: str = STAGED, *, link: bool = False, name: str = "") -> str:
     """Copy a file or folder into the run. A hard `link` is free, but follows later writes to the same inode."""
+    if area == STAGED and any(source.glob("*.distcp")) and not any(source.glob("*.metadata")):
+        raise ValueError("its shards are still being written. Announce it once dcp.async_save is done")
     relative = reserve(folder, area, name.replace("/", "_") if name.strip(".") else source.name)
     target = folder.path / relative
     copy = functools.partial(_copy_file, link=link)

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from loggers import pull_checkpoint, read_run
+from loggers import Run, pull_checkpoint, read_run
 from runner import CheckpointError, find_latest_checkpoint, load_checkpoint
 from tests.runner.sharded_ranks import loader, resumed, steady, step_styles, weights
 from tests.support.torchrun import run_module, torchrun
@@ -159,6 +159,13 @@ def test_a_damaged_folder_is_passed_over(damage, caplog):
     if damage is not flip_a_weight:
         with pytest.raises(CheckpointError, match=r"iter_5\.pth"):
             loaded(folder)
+
+
+def test_a_folder_that_is_still_being_written_is_not_announced(caplog):
+    folder = shutil.copytree(SAMPLE, Path("step_5"), ignore=shutil.ignore_patterns(".metadata"))
+    with Run("work", []) as run:
+        run.log_checkpoint(folder, 5, link=True)
+    assert (read_run("work").checkpoints, "still being written" in caplog.text) == ([], True)
 
 
 def test_an_index_that_holds_other_objects_needs_trust():
