@@ -30,6 +30,7 @@ class Every(msgspec.Struct, frozen=True):
 CheckpointRule = Literal["last", "best", "all"] | Every
 CheckpointPolicy = CheckpointRule | tuple[CheckpointRule, ...] | None
 """Which checkpoints a destination takes. `delivery/checkpoints.py` carries it out."""
+DEFAULT_CHECKPOINTS: CheckpointPolicy = ("last", "best")
 
 
 def rules_of(policy: CheckpointPolicy) -> tuple[CheckpointRule, ...]:
@@ -88,6 +89,8 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     exclude: tuple[str, ...] = ()
     """Values to leave out: names, tags, or shell patterns of either, such as `layers.*`."""
     checkpoints: CheckpointPolicy = None
+    upload_every: float = 0.0
+    """The least number of seconds between two uploads of `last` or `best`. The final ones never wait."""
 
     requires: ClassVar[tuple[str, ...]] = ()
     """Modules to check for before training starts, and to import before delivery does."""
@@ -120,6 +123,10 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
         kind = type(self).__name__
         if isinstance(self.interval, bool) or not isinstance(self.interval, int) or self.interval < 1:
             raise ArgumentError(f"{kind}: interval must be a positive integer, not {self.interval!r}")
+        if not isinstance(self.upload_every, int | float) or not self.upload_every >= 0:
+            raise ArgumentError(
+                f"{kind}: upload_every must be a number of seconds, not {self.upload_every!r}"
+            )
         rules = rules_of(self.checkpoints)
         if not all(isinstance(rule, Every) or rule in ("last", "best", "all") for rule in rules):
             raise ArgumentError(
@@ -144,3 +151,28 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
 
     def close(self, status: Status) -> None:
         """End the attempt. If this fails, `open` is called before the next try."""
+
+    # The rest is optional. It is called between `open` and `close`, from other threads and while `write` runs,
+    # so it must leave `context.state` as it is. Each call may be repeated.
+
+    def heartbeat(self) -> None:
+        """Note that the trainer is alive now. Called twice a minute, and not for a guest."""
+
+    def can_upload(self) -> bool:
+        """Whether checkpoints go through the three methods below, as they are saved, and not through `write`."""
+        return type(self).upload is not Backend.upload
+
+    def upload(self, checkpoint: Checkpoint) -> None:
+        """Store the file or folder, to be found by its step, and return once it is safe. Move no tag."""
+        raise NotImplementedError
+
+    def tag(self, files: Sequence[Checkpoint], tags: Sequence[str]) -> None:
+        """Move `tags` to the uploaded files of one step. Raise `FileNotFoundError` if one is no longer there.
+
+        Beside `last` comes `healthy` or, if the training loss had gone non-finite, `broken`.
+        """
+        raise NotImplementedError
+
+    def discard(self, checkpoint: Checkpoint) -> None:
+        """Remove an upload that a newer one has replaced, or what there is of it, unless a fork starts from it."""
+        raise NotImplementedError

@@ -58,6 +58,10 @@ class BatchWriter:
             cursor.skipped, cursor.skipped_count = cursor.skipped[:listed], count
             raise
 
+    def send_rows(self, rows: Sequence[Event]) -> None:
+        """A quicker `send` for rows that will not be tried again."""
+        self._write(rows, _snapshot(self._cursor.state))
+
     def _write(self, batch: Sequence[Event], state: dict[str, Any]) -> None:
         """`state` is a copy of the cursor's, to go back to."""
         if not batch:

@@ -61,21 +61,31 @@ class InProcessDelivery:
         return self._connection is not None and not self._connection.is_open
 
     def deliver(self, event: Event) -> None:
-        backend = self._backend
         if type(event) is Scalars:
-            if backend.rows_come_from_hook and event.samples and event.mode != "system":
-                return
-            events = self._router.route(event)
-            if backend.in_process:
-                events += self._router.release()
+            self._deliver_row(event)
         elif isinstance(event, End):
             self._close(event)
-            return
         else:
-            events = self._router.route(event)
-        self._cursor.journal_seq = max(self._cursor.journal_seq, event.seq)
-        if events or self._outbox or self._is_unopened:
-            self.send(events)
+            self._cursor.journal_seq = max(self._cursor.journal_seq, event.seq)
+            self.send(self._router.route(event))
+
+    def _deliver_row(self, row: Scalars) -> None:
+        """This runs in every step, so the usual case goes round the outbox."""
+        backend = self._backend
+        if backend.rows_come_from_hook and row.samples and row.mode != "system":
+            return
+        self._cursor.journal_seq = row.seq or self._cursor.journal_seq
+        rows = self._router.route(row)
+        if backend.in_process:
+            rows += self._router.release()
+        if self._outbox or self._paused_until or self._is_unopened:
+            self.send(rows)
+        elif rows:
+            started = time.monotonic()
+            try:
+                self._batches.send_rows(rows)
+            except Exception as error:
+                self._pause(error, started)
 
     def send(self, events: list[Event]) -> None:
         """Write events that have passed the router, unless a failure has paused this destination."""
@@ -85,6 +95,7 @@ class InProcessDelivery:
             self._cursor.skip("events that came while the tracker was failing")
         if (started := time.monotonic()) < self._paused_until:
             return
+        self._paused_until = 0.0
         try:
             if self._connection and self._is_unopened and (self._outbox or not self._cursor.is_guest):
                 self._connection.open()
@@ -97,8 +108,11 @@ class InProcessDelivery:
             if has_uploaded:
                 self._save()  # so that the staged files can be freed
         except Exception as error:
-            self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
-            self._report(error)
+            self._pause(error, started)
+
+    def _pause(self, error: Exception, started: float) -> None:
+        self._paused_until = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - started)
+        self._report(error)
 
     def send_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Send the file at `checkpoint.path`, whatever the backend's policy."""

@@ -20,6 +20,8 @@ class RemoteCheckpoint:
     is_folder: bool
     fetch: Callable[[Path], None]
     """Writes the file or folder to the given path, whose parent is scratch space."""
+    others: tuple[RemoteCheckpoint, ...] = ()
+    """The files that were logged after it as parts of the same checkpoint."""
 
 
 def alias_of(which: Which) -> str:
