@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from loggers._util.models import layers_of
-from runner.arguments import check
+from runner.arguments import argument_names, check
 from runner.param_groups import all_groups
 
 if TYPE_CHECKING:
@@ -88,6 +88,12 @@ def check_sharding(runner: Any) -> None:
     )
     if not is_sharded(runner.model):
         return
+    from torch.distributed.tensor import distribute_tensor
+
+    check(
+        "src_data_rank" in argument_names(distribute_tensor),
+        f"With torch {torch.__version__}, a sharded model could not be resumed. Upgrade torch.",
+    )
     params = [param for group in all_groups(runner.optimizer) for param in group["params"]]
     check(
         not params or any(map(is_dtensor, params)),
