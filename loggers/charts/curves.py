@@ -72,6 +72,8 @@ class Curve:
     run: str = ""
     """For a run that is drawn apart from its group, because it diverged or is short: its id."""
     diverged: bool = False
+    trunk_start: float | None = None
+    """For a fork whose trunk another curve draws: the trunk's first value in view."""
 
     @property
     def main(self) -> Line:
@@ -116,6 +118,7 @@ def draw(trace: Trace, detail: Detail, schedule: bool = False) -> Curve:
         band=None if members is None else _band(members, trace.band),
         run=trace.run,
         diverged=trace.diverged,
+        trunk_start=float(y[0]) if first and math.isfinite(y[0]) else None,
     )
 
 

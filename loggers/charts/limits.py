@@ -40,7 +40,9 @@ def value_range(curves: Sequence[Curve], log: bool = False, differences: bool = 
     usual = statistics.median_low(sizes)
     # A run of another scale is kept. One that started like the others and ran away is not.
     runaway = _FAR if differences else 3 * _REACH
-    bulks = [b for b in bulks if b.size <= usual * (runaway if abs(b.first) <= 3 * usual else _FAR)]
+    bulks = [
+        b for b in bulks if max(-b.low, b.high) <= usual * (runaway if abs(b.first) <= 3 * usual else _FAR)
+    ]
     low, high = min(bulk.low for bulk in bulks), max(bulk.high for bulk in bulks)
     height = max(high - low, abs(high) / 10, abs(low) / 10)
     starts = [bulk.first for bulk in bulks if low - _FAR * height <= bulk.first <= high + _FAR * height]
@@ -59,9 +61,9 @@ def _bulk(curve: Curve) -> _Bulk | None:
     values = np.array(curve.main.y)
     if not len(values := values[np.isfinite(values)]):
         return None
-    first = float(values[0])
+    first = float(values[0]) if curve.trunk_start is None else curve.trunk_start
     if curve.diverged:
-        values = values[np.abs(values) / BLOW_UP <= abs(first)]
+        values = np.append(values[np.abs(values) / BLOW_UP <= abs(first)], first)
     trimmed = math.ceil(len(values) / 20) if len(values) > 3 else 0
     ordered = np.sort(values)
     return _Bulk(float(ordered[trimmed]), float(ordered[-1 - trimmed]), first)

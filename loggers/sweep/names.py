@@ -45,12 +45,11 @@ def _expression(word: str) -> str:
 
 def nearest(name: str, known: Collection[str], usual: Collection[str] = ()) -> str:
     """A sentence with the nearest of `known`, which may be thousands, or else with some of the `usual` ones."""
-    spellings = {option.lower().rpartition(".")[2]: option for option in known}
-    spellings |= {option.lower(): option for option in known}
+    spellings = {option.lower(): option for option in known}
     close = [
         spellings[found] for found in difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0.7)
     ]
-    close += sorted((option for option in known if has_word(option, [name])), key=len)[:3]
+    close = close or sorted((option for option in known if has_word(option, [name])), key=len)[:3]
     if close:
         return f"Did you mean {' or '.join(map(repr, dict.fromkeys(close)))}?"
     return f"Choose from: {name_some(sorted(usual or known, key=natural), 12) or '(none)'}."

@@ -144,7 +144,9 @@ def matching_keys(name: str, trials: Sequence[Trial]) -> list[str]:
 def find_key(name: str, trials: Sequence[Trial]) -> str:
     found = matching_keys(name, trials)
     if not found:
-        choices = nearest(name, [*all_keys(trials), *_FIELDS], differing_keys(trials))
+        known = [*all_keys(trials), *_FIELDS]
+        ends = [key.rpartition(".")[2] for key in known]
+        choices = nearest(name, [*known, *ends], differing_keys(trials) or known)
         raise ArgumentError(f"no run has a config key or tag {name!r}. {choices}")
     if len({tuple(identity(trial.get(key)) for trial in trials) for key in found}) > 1:
         raise ArgumentError(f"{name!r} could be {' or '.join(map(repr, found))}. Name one in full.")

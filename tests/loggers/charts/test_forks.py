@@ -71,3 +71,15 @@ def test_a_fork_has_its_trunks_minutes(tree):
     overlay = Overlay.of_runs(read_runs("work"), "time")
     axes = {overlay.labels[run]: subject.axis for run, subject in overlay.subjects.items()}
     assert 0 < axes["c22"].place(15) == axes["p"].place(15) < axes["c22"].place(16)
+
+
+def test_the_low_tails_of_many_forks_do_not_put_their_trunk_off_the_scale():
+    with Run("work/trunk", []) as run:
+        for step in range(1, 101):
+            run.log({"loss": 2.3 * 0.85**step + 1e-4}, step)
+        state = run.state_dict()
+    for name in "abc":
+        with Run(f"work/{name}", [], fork=state) as run:
+            run.log({"loss": 1e-4}, 101)
+    overlay = Overlay.of_runs(read_runs("work"))
+    assert overlay.chart(overlay.panels()[0], Detail()).limits is None
