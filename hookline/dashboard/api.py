@@ -102,7 +102,7 @@ class Api:
         if x is not None and (lead := query.text("lead")):
             x = readings.aimed(comparison, lead, x, query.number("reach", 0), int(query.number("move", 0)))
         panels = readings.read(comparison, query.texts("panel"), x, query.number("to", math.inf))
-        return _json({"x": x, "version": comparison.version, "panels": panels})
+        return _json({"x": x, "panels": panels})
 
     def figure(self, request: Request) -> Response:
         query = Query(request)

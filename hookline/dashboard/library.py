@@ -65,6 +65,8 @@ class Library:
         self._listings: list[Listing | None] = []
         self._errors: list[str] = []
         self._open: OrderedDict[str, Opened] = OrderedDict()
+        # Two forks that looked for one parent at once could miss it. A store that hangs has a lock to itself.
+        self._finding_trunks = threading.Lock(), threading.Lock()
         self._calls = Calls[Opened]()
 
     def refresh(self) -> None:
@@ -110,8 +112,7 @@ class Library:
 
     def records(self, run_ids: Sequence[str]) -> dict[str, Opened | Exception]:
         """Those that need a store are fetched side by side, and waited for only so long."""
-        if any(run_id not in self.runs for run_id in run_ids):
-            self.refresh()
+        self.refresh()
         began, outcomes = time.monotonic(), dict[str, Opened | Exception]()
         distant = {
             run_id: ((run_id, listed.revision), functools.partial(self.open, listed), listed)
@@ -124,8 +125,9 @@ class Library:
             try:
                 if run_id in distant:
                     key, call, listed = distant[run_id]
-                    store = listed.run.stores[0] if listed.run.stores else "of its parent"
-                    outcomes[run_id] = self._calls.result(key, call, store, began)
+                    outcomes[run_id] = self._calls.result(
+                        key, call, ", ".join(map(str, listed.run.stores)), began
+                    )
                 else:
                     outcomes[run_id] = self.open(self._listed(run_id))
             except Exception as error:  # each fsspec driver has errors of its own
@@ -134,7 +136,11 @@ class Library:
 
     def open(self, listed: Listed) -> Opened:
         """For as long as it takes."""
-        opened = self._kept(listed) or Opened(RunRecord(listed.run, self._index.scan), listed.revision)
+        if (opened := self._kept(listed)) is None:
+            if listed.run.line.parent:
+                with self._finding_trunks[bool(listed.run.stores)]:
+                    listed.run.assemble()
+            opened = Opened(RunRecord(listed.run, self._index.scan), listed.revision)
         with self._lock:
             self._open[listed.run.id] = opened
             self._open.move_to_end(listed.run.id)
@@ -144,7 +150,9 @@ class Library:
 
     def _kept(self, listed: Listed) -> Opened | None:
         opened = self._open.get(listed.run.id)
-        return opened if opened and opened.revision == listed.revision else None
+        is_current = opened and opened.revision == listed.revision
+        # The copy of a stored run, with its images, may have been deleted with the cache.
+        return opened if opened and is_current and (listed.is_local or opened.record.path.exists()) else None
 
     def earlier(self, run_id: str, attempt: int) -> RunRecord:
         """As the run stood when that attempt ended. Ask for `record` first, which fetches the journals."""

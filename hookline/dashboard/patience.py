@@ -60,7 +60,9 @@ class Calls(Generic[T]):
         future = self.start(key, call)
         left = STORE_SECONDS - (0 if since is None else time.monotonic() - since)
         if not wait([future], max(left, 0)).done:
-            raise SlowStoreError(f"the store {store} is slow to answer; still trying")
+            raise SlowStoreError(
+                f"the store {store} is slow to answer; still trying" if store else "it is still being read"
+            )
         with self._lock:
             self._running.pop(key, None)
         return future.result()

@@ -73,7 +73,6 @@ class Sweep:
     def described(self) -> Json:
         short, telling = short_keys(self.keys), telling_keys(self._trials)
         return {
-            "mistake": " ".join(self.mistakes),
             "tags": sorted(self._known, key=natural),
             "settings": all_keys(self._trials),
             "differing": list(dict.fromkeys([*telling, *differing_keys(self._trials)])),

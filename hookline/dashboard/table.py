@@ -59,7 +59,11 @@ class RunTable:
             swept = self._swept = key, Sweep([summary.trial for _, summary in rows], wish)
         sweep = swept[1]
         labels = distinct_labels({listed.run.id: listed.run.line.name for listed, _ in rows})
+        is_whole = all(
+            summary.revision for _, summary in rows
+        )  # or a key may be in a run that is still unread
         return sweep.described | {
+            "mistake": " ".join(sweep.mistakes) if is_whole else "",
             "sources": [str(source) for source in library.sources],
             "looking": any(source.is_awaited for source in library.sources),
             "problems": library.problems,
@@ -84,6 +88,7 @@ class RunTable:
             "status": line.status,
             "error": line.tip.error if line.status == "failed" else "",
             "silent": math.floor(silence / 60) * 60 if silence > _SILENT_SECONDS else None,
+            "heard": math.floor(run.heard / 60) * 60,
             "started": line.started,
             "tags": line.tags,
             "note": line.note,

@@ -5,7 +5,12 @@ import * as format from "./format.js";
 import { state, toggled, update } from "./state.js";
 
 const share = (run) => (run.total ? Math.min((run.step ?? 0) / run.total, 1) : undefined);
-export const status = (run) => el("span", { class: `status ${run.status}` }, run.status);
+export const status = (run) =>
+  el(
+    "span",
+    { class: `status ${run.status}`, title: `Last heard from ${format.date(run.heard)}` },
+    run.status,
+  );
 export const bar = (run) =>
   run.total > 0 && el("span", { class: "bar" }, el("span", { style: `width: ${100 * share(run)}%` }));
 

@@ -21,9 +21,14 @@ export function readFrom(parameters, panels) {
   return readAgain();
 }
 
+/** Readings stay good while a live run grows, but not on another axis or in other groups. */
+const viewOf = ({ version, ...view }) => JSON.stringify(view);
+export const readingsFor = (parameters) => (cursor.read?.view === viewOf(parameters) ? cursor.read : null);
+
 async function ask(where) {
   const { parameters, panels } = source;
-  return get("values", { ...parameters, panel: panels(), to: state.zoom?.[1], ...where });
+  const answer = await get("values", { ...parameters, panel: panels(), to: state.zoom?.[1], ...where });
+  return { ...answer, view: viewOf(parameters) };
 }
 
 export const readAgain = coalesced(async () => {

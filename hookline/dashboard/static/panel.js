@@ -1,7 +1,7 @@
 // One chart with its readout. It is built, fetched and drawn only once it is in sight.
 
 import { coalesced, remembering } from "./api.js";
-import { cursor } from "./cursor.js";
+import { readingsFor } from "./cursor.js";
 import { el, showOptions, squeezed } from "./dom.js";
 import { figure } from "./figure.js";
 import * as format from "./format.js";
@@ -116,7 +116,7 @@ export class Panel {
   showReadings() {
     if (!this.#drawn) return;
     const { view, signed } = this.#drawn;
-    const read = cursor.read?.version === view.parameters.version ? cursor.read : null;
+    const read = readingsFor(view.parameters);
     const pinned = state.at !== null && read?.x === state.at;
     this.#parts.readout.show(read?.panels[this.key], { axisTitle: view.axisTitle, pinned, signed });
   }

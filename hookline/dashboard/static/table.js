@@ -65,8 +65,11 @@ function headRow(ids, columns) {
 }
 
 function newRow() {
+  // A click on a group that is partly chosen completes it.
   const onclick = ({ target }) =>
-    !target.closest("button") && (target.matches("input") || getSelection().isCollapsed) && toggle(row.ids);
+    !target.closest("button") &&
+    (target.matches("input") || getSelection().isCollapsed) &&
+    choose(current.listing, row.ids, picked(row.ids).length < row.ids.length);
   const row = el("tr", {
     onclick,
     onpointerenter: () => highlight(current.chosen.get(picked(row.ids)[0])?.slot),
