@@ -260,6 +260,16 @@ def _groups(root: Path, options: argparse.Namespace) -> tuple[str, list[Subject]
     ]
 
 
+def _layers(root: Path, options: argparse.Namespace) -> tuple[str, list[Subject]]:
+    tensors, steps = 1000, round(10_000 * options.scale)
+    work_dir = _made(root / "layers", data.write_layers, tensors, steps)
+    shown = f"""document.querySelector('.layers[data-drawn="{tensors}"] li')"""
+    return f"Norms of {tensors:,} tensors at {steps:,} steps", [
+        hookline("hookline, indexed", work_dir, root / "cache", "", shown, indexed=True),
+        hookline("hookline, first visit", work_dir, root / "no-cache", "", shown, indexed=False),
+    ]
+
+
 def pointer(root: Path, options: argparse.Namespace, browser: Any) -> None:
     """Sweeps the pointer over a chart, once every panel has been scrolled to and drawn."""
     work_dir = _made(root / "metrics", data.write_many_metrics, 3, round(2000 * options.scale))
@@ -278,7 +288,7 @@ def pointer(root: Path, options: argparse.Namespace, browser: Any) -> None:
             )
 
 
-CASES = {"runs": _many_runs, "long": _long_run, "table": _table, "groups": _groups}
+CASES = {"runs": _many_runs, "long": _long_run, "table": _table, "groups": _groups, "layers": _layers}
 
 
 def main(arguments: Sequence[str] = ()) -> None:

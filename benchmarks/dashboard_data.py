@@ -8,6 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
+from loggers import Run
+from loggers._util import layer_tags
 from loggers.backends.tfevents import frame
 from loggers.events import Config, End, Plan, Scalars
 from loggers.journal.writer import JournalWriter, run_folder
@@ -69,6 +73,20 @@ def write_many_metrics(work_dir: Path, count: int, steps: int) -> None:
             row.values |= {f"layer_{number}": noise() for number in range(PANELS - 7)}
             writer.append(row)
         writer.close(End(status="finished"))
+
+
+def write_layers(work_dir: Path, tensors: int, steps: int) -> None:
+    """Gradient and weight norms at every step, as `run.watch(model)` records them."""
+    layers = [
+        f"{quantity}/blocks.{n // 10}.part_{n % 10}.weight"
+        for quantity in ("grad", "weight")
+        for n in range(tensors)
+    ]
+    names, noise = ("grad_norm", "weight_norm", *layers), np.random.default_rng(0)
+    with Run(work_dir, [], provenance=False) as run:
+        for step in range(1, steps + 1):
+            run.log({"loss": 1 / step, "learning_rate": 0.1}, step)
+            run.log_vector(names, noise.lognormal(size=len(names)), step, mode=layer_tags.MODE)
 
 
 def write_event_files(log_dir: Path, count: int, steps: int) -> None:

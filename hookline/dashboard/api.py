@@ -18,6 +18,7 @@ from hookline.dashboard.background import Quiet
 from hookline.dashboard.comparison import MAX_ENTRIES, MAX_GROUPED_RUNS, Comparison, Comparisons, View
 from hookline.dashboard.config import about, config_diff
 from hookline.dashboard.downloads import Downloads
+from hookline.dashboard.layers import LayerMap
 from hookline.dashboard.library import Library
 from hookline.dashboard.media import find_media, list_media
 from hookline.dashboard.patience import in_thread
@@ -34,6 +35,8 @@ from loggers.record import RunRecord
 from loggers.record.export import csv_chunks
 from loggers.sweep import formats
 
+_LAYERS = ":layers"
+"""The heat map's key among the panels. No tag starts like it."""
 _TABLE_SUFFIXES = {"csv": "csv", "markdown": "md", "json": "json"}
 _WHOLE_TABLE_SECONDS = 20
 
@@ -47,7 +50,19 @@ class Api:
 
     def routes(self) -> list[Route]:
         waiting = ("runs", "table", "response", "snapshots", "download")  # for the index, or for a store
-        urgent = ("view", "axes", "curves", "values", "figure", "csv", "config", "about", "media", "item")
+        urgent = (
+            "view",
+            "axes",
+            "curves",
+            "values",
+            "layers",
+            "figure",
+            "csv",
+            "config",
+            "about",
+            "media",
+            "item",
+        )
         return [
             *(Route(f"/api/{name}", getattr(self, name)) for name in waiting),
             *(Route(f"/api/{name}", self._quiet.broken()(getattr(self, name))) for name in urgent),
@@ -99,10 +114,23 @@ class Api:
         query = Query(request)
         comparison = self._comparison(query)
         x = query.number("at", math.nan) if query.text("at") else None
-        if x is not None and (lead := query.text("lead")):
-            x = readings.aimed(comparison, lead, x, query.number("reach", 0), int(query.number("move", 0)))
-        panels = readings.read(comparison, query.texts("panel"), x, query.number("to", math.inf))
-        return _json({"x": x, "panels": panels})
+        keys, end, lead = query.texts("panel"), query.number("to", math.inf), query.text("lead")
+        layers = self._layers(comparison, query) if _LAYERS in (*keys, lead) else None
+        if x is not None and lead:
+            traces = [trace for own in comparison.traces(lead).values() for trace in own]
+            traces += [layers.trace] if layers and lead == _LAYERS else []
+            is_whole = comparison.overlay.axis == "iteration"
+            x = readings.aimed(traces, x, query.number("reach", 0), int(query.number("move", 0)), is_whole)
+        depth = query.number("depth", 0) if query.text("over") == _LAYERS else None
+        panels = readings.read(comparison, keys, x, end)
+        return _json({"x": x, "panels": panels, "layers": layers and layers.read(x, end, depth)})
+
+    def layers(self, request: Request) -> Response:
+        query = Query(request)
+        return _json(self._layers(self._comparison(query), query).picture(query.detail()))
+
+    def _layers(self, comparison: Comparison, query: Query) -> LayerMap:
+        return comparison.layers(query.text("layers"), query.text("norm", "grad"))
 
     def figure(self, request: Request) -> Response:
         query = Query(request)

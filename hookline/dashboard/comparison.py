@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hookline.dashboard.failures import explained
+from hookline.dashboard.layers import LayerMap
 from hookline.dashboard.library import Library
+from loggers._util import layer_tags
 from loggers.charts.curves import Curve, Detail
 from loggers.charts.figure import Figure, Style, chosen_range, compose, shades_of
 from loggers.charts.limits import Range, beyond
@@ -71,17 +73,19 @@ class Comparison:
                 f"a chart holds up to {MAX_ENTRIES} runs or groups, not {len(self.overlay.entries)}. "
                 "Choose fewer runs, or group them by fewer keys."
             )
+        self._layers: tuple[tuple[str, str], LayerMap] | None = None
+        self._reading_layers = threading.Lock()
         self._panels = {panel.key: panel for panel in self.overlay.panels()}
 
     def overview(self, wanted: str) -> Json:
         overlay = self.overlay
         panels, others = (
-            overlay.panels(wanted),
+            self._shown(wanted),
             [key for key, panel in self._panels.items() if not panel.stacked],
         )
         runs = short_labels(overlay.labels, _SHORT)
         names = runs if overlay.groups is None else _short_groups(list(overlay.groups))
-        has_match = not others or any(not panel.stacked for panel in panels)
+        has_match = not wanted or not others or any(not panel.stacked for panel in panels)
         return {
             "version": self.version,
             "complete": not self._unread,
@@ -93,9 +97,46 @@ class Comparison:
             "entries": [vars(entry) | {"short": names[entry.key]} for entry in overlay.entries],
             "labels": {run: {"label": label, "short": runs[run]} for run, label in overlay.labels.items()},
             "baseline": overlay.baseline and (names.get(overlay.baseline) or runs[overlay.baseline]),
+            "alerts": self._alerts(),
+            "watched": self._watched(),
             "marks": {entry.key: entry.marks for entry in overlay.entries},
             "leftOut": {**self._unread, **overlay.left_out},
         }
+
+    def _shown(self, wanted: str) -> list[Panel]:
+        """Single layers have the heat map, and get a panel only if the filter asks for them."""
+        panels = self.overlay.panels(wanted) if wanted else self._panels.values()
+        return [panel for panel in panels if wanted or not layer_tags.is_per_layer(panel.key)]
+
+    def _alerts(self) -> list[Json]:
+        return [
+            {"run": run, "x": float(subject.axis.place(alert.step)), "message": alert.message}
+            for run, subject in self.overlay.subjects.items()
+            for alert in self.records[run].alerts
+        ]
+
+    def _watched(self) -> list[Json]:
+        """The runs that have per-layer norms: those with an alert first, and then the newest."""
+        watched: list[Json] = []
+        for run in sorted(
+            self.overlay.subjects, key=lambda run: (not self.records[run].alerts, -self.records[run].started)
+        ):
+            tags = filter(layer_tags.is_per_layer, self.overlay.subjects[run].tags)
+            if measured := {layer_tags.split(tag)[0] for tag in tags}:
+                watched.append({"run": run, "quantities": [it for it in layer_tags.TOTALS if it in measured]})
+        return watched
+
+    def layers(self, run: str, quantity: str) -> LayerMap:
+        """Only the last is kept, since one may take 100 MB."""
+        if run not in self.overlay.subjects:
+            raise ArgumentError(f"the run {run!r} is not drawn. {suggest(run, self.overlay.subjects)}")
+        with self._reading_layers:
+            if self._layers is None or self._layers[0] != (run, quantity):
+                self._layers = (
+                    (run, quantity),
+                    LayerMap(self.records[run], self.overlay.subjects[run].axis, quantity),
+                )
+            return self._layers[1]
 
     @functools.cached_property
     def _extent(self) -> dict[str, float]:
@@ -142,7 +183,7 @@ class Comparison:
         ranges: Mapping[str, Range],
     ) -> Figure:
         """The main panels, and the others if a filter has picked them. `slots` are the runs' colours."""
-        panels = self.overlay.panels(wanted)
+        panels = self._shown(wanted)
         panels = [panel for panel in panels if panel.stacked or wanted] or panels[:4]
         if not 0 < len(panels) <= _MAX_SAVED_PANELS:
             raise ArgumentError(
@@ -164,7 +205,7 @@ class Comparison:
 
     def parts(self, wanted: str, low: float = -math.inf, high: float = math.inf) -> Iterator[Part]:
         """Every point of the panels shown, within the zoom: neither reduced nor smoothed."""
-        tags = [tag for panel in self.overlay.panels(wanted) for tag in panel.tags]
+        tags = [tag for panel in self._shown(wanted) for tag in panel.tags]
         for run, subject in self.overlay.subjects.items():
             for tag in (tag for tag in tags if tag in subject.tags):
                 series = self.records[run].series(tag)
@@ -173,10 +214,15 @@ class Comparison:
 
 
 def _short_groups(labels: Sequence[str]) -> dict[str, str]:
-    """`lr=0.1, schedule=cosine` is `0.1, cosine` where there is little room."""
-    values = {label: re.sub(r"(^|, )[^=,]+=", r"\1", label) for label in labels}
-    is_needed = any(len(label) > 24 and ", " in label for label in labels)
-    return values if is_needed and len(set(values.values())) == len(labels) else {it: it for it in labels}
+    """Where room is short, `lr=0.1, schedule=cosine` is `lr=0.1, cosine`, or even `0.1, cosine`."""
+    short = {label: label for label in labels}
+    for key in (r"(^|, )[^=,]+=(?![-\d]|true|false|none)", r"(^|, )[^=,]+="):
+        shorter = {label: re.sub(key, r"\1", label) for label in labels}
+        if any(len(it) > 26 and ", " in it for it in short.values()) and len(set(shorter.values())) == len(
+            labels
+        ):
+            short = shorter
+    return short
 
 
 def _marked(curve: Curve, limits: Range | None) -> Json:

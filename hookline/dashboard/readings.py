@@ -13,14 +13,13 @@ from loggers._util.jsonable import spell_non_finite
 from loggers.charts.traces import Trace
 
 
-def aimed(comparison: Comparison, lead: str, x: float, reach: float, move: int) -> float:
-    """Where the cursor lands: `move` points of the panel `lead` from `x`, or on its nearest within `reach`."""
-    traces = [trace for own in comparison.traces(lead).values() for trace in own]
+def aimed(traces: Sequence[Trace], x: float, reach: float, move: int, is_whole: bool) -> float:
+    """Where the cursor lands: `move` of these traces' points from `x`, or on their nearest within `reach`."""
     if move:
         return _moved(traces, x, move)
     if (near := _snapped(traces, x, reach)) is not None:
         return near
-    return round(x) if comparison.overlay.axis == "iteration" else x
+    return round(x) if is_whole else x
 
 
 def read(comparison: Comparison, panels: Sequence[str], x: float | None, end: float) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import msgspec
 
+from loggers._util.layer_tags import is_per_layer
+from loggers.events import Alert
 from loggers.record import RunRecord
 from loggers.record.found import FoundRun
 from loggers.sweep.trials import Trial
@@ -17,6 +19,7 @@ class Summary(msgspec.Struct, kw_only=True):
     trial: Trial
     parent: tuple[str, int] | None = None
     problems: list[str] = []
+    alerts: list[Alert] = []
 
 
 class Summaries(msgspec.Struct):
@@ -29,7 +32,10 @@ def summarize(record: RunRecord, revision: str) -> Summary:
     problems = [*record.problems, *(gap.describe() for gap in record.gaps)]
     if len(problems) > _MAX_PROBLEMS:
         problems[_MAX_PROBLEMS:] = [f"and {len(problems) - _MAX_PROBLEMS} more"]
-    return Summary(revision=revision, trial=Trial.of(record), parent=record.parent, problems=problems)
+    trial = Trial.of(record, [tag for tag in record.keys() if not is_per_layer(tag)])
+    return Summary(
+        revision=revision, trial=trial, parent=record.parent, problems=problems, alerts=record.alerts
+    )
 
 
 def from_header(run: FoundRun, revision: str = "", problem: str = "") -> Summary:

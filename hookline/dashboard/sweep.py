@@ -64,14 +64,14 @@ class Sweep:
 
     def _shown_keys(self) -> list[str]:
         if not self._wish.keys:
-            return self._grouped_by or telling_keys(self.matching)[:_USUAL_KEYS]
+            return self._grouped_by or _most_telling(self.matching)[:_USUAL_KEYS]
         named = (name for name in self._wish.keys if name != NONE)
         found = (self._tried(find_key, name, self._trials, otherwise=None) for name in named)
         return list(dict.fromkeys(filter(None, found)))
 
     @functools.cached_property
     def described(self) -> Json:
-        short, telling = short_keys(self.keys), telling_keys(self._trials)
+        short, telling = short_keys(self.keys), _most_telling(self._trials)
         return {
             "tags": sorted(self._known, key=natural),
             "settings": all_keys(self._trials),
@@ -144,6 +144,15 @@ class Sweep:
         return response(
             trials, against, group_by=self._wish.group_by, metrics=[tag], better=better, value=value
         )
+
+
+def _most_telling(trials: Sequence[Trial]) -> list[str]:
+    """The keys that differ. Those that all runs have come first, and of them the top-level ones."""
+
+    def rank(key: str) -> tuple[int, int]:
+        return sum(key not in trial.settings for trial in trials), key.count(".")
+
+    return sorted(telling_keys(trials), key=rank)
 
 
 def describe_response(found: Response) -> Json:

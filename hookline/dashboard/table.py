@@ -98,6 +98,7 @@ class RunTable:
             "step": trial.step if summary.revision else None,
             "total": trial.total_steps,
             "diverged": trial.diverged_at,
+            "alerts": [{"kind": it.kind, "step": it.step, "message": it.message} for it in summary.alerts],
             "backlog": waiting,
             "problems": problems,
         }

@@ -31,6 +31,7 @@ _DASHES: tuple[Any, ...] = ("-", (0, (5, 2)), (0, (1, 1.5)), (0, (6, 2, 1, 2)), 
 _MARKS: dict[str, Look] = {
     "end of warm-up": {"linestyle": (0, (1, 2)), "linewidth": 1},
     "resume": {"linestyle": (0, (6, 3)), "linewidth": 1},
+    "alert": {"linestyle": (0, (6, 2, 1, 2)), "linewidth": 1},
     "checkpoint": {"linestyle": "", "marker": "^", "markersize": 4},
     "fork": {"linestyle": "", "marker": "D", "markersize": 4.5, "markerfacecolor": "white", "zorder": 4},
     "spike": {"linestyle": "", "marker": "o", "markersize": 4},
@@ -159,6 +160,7 @@ class _Painter:
         for number, stroke in enumerate(plot.strokes):
             self._rules("end of warm-up", stroke, stroke.marks.warmup if first else [])
             self._rules("resume", stroke, stroke.marks.resumes)
+            self._rules("alert", stroke, stroke.marks.alerts)
             self._at_edge(
                 "checkpoint", stroke, stroke.marks.checkpoints if last else [], 0.025 + 0.045 * (number % 4)
             )

@@ -199,6 +199,7 @@ def _marks(plot: Plot, stroke: Stroke, yref: str, first: bool, last: bool) -> It
     kinds = (
         (stroke.marks.warmup if first else [], 0, 1, "dot", "end of warm-up"),
         (stroke.marks.resumes, 0, 1, "dash", "resume"),
+        (stroke.marks.alerts, 0, 1, "longdashdot", "alert"),
         (stroke.marks.forks, 0, 1, "dashdot", "fork"),
         (stroke.marks.checkpoints if last else [], 0, 0.05, "solid", "checkpoint (bottom edge)"),
         (stroke.curve.not_finite, 0.92, 1, "solid", "NaN or Inf (top edge)"),

@@ -27,6 +27,7 @@ class Marks:
     checkpoints: list[float] = field(default_factory=list)
     forks: list[float] = field(default_factory=list)
     """Where the run branched from its parent."""
+    alerts: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Subject:
             resumes=place(_standing(record.resumes)),
             checkpoints=place({checkpoint.step for checkpoint in record.checkpoints}),
             forks=place([record.parent[1]] if record.parent else []),
+            alerts=place({alert.step for alert in record.alerts}),
         )
         ahead = record.plan if record.status == "running" else None
         diverged = diverged_at(record) is not None

@@ -29,11 +29,19 @@ export function backlog(run, text) {
 
 const remark = (style, text, title = text) => text && el("div", { class: `remark ${style}`, title }, text);
 
+function alerts({ alerts: all }) {
+  if (all.length === 0) return false;
+  const more = all.length > 1 ? `, and ${all.length - 1} more` : "";
+  const text = `⚠ ${all[0].kind} at step ${format.count(all[0].step)}${more}`;
+  return remark("warn", text, all.map((alert) => alert.message).join("\n"));
+}
+
 /** Why a run needs a look. */
 export const troubles = (run) =>
   [
     remark("bad", run.error),
     remark("warn", run.silent && `last heard from ${format.duration(run.silent)} ago`),
+    alerts(run),
     remark("warn", run.diverged !== null && `diverged at step ${format.count(run.diverged)}`),
   ].filter(Boolean);
 

@@ -5,7 +5,8 @@ import { comparison } from "./choice.js";
 import { showAxisTitle } from "./controls.js";
 import { cursor, onCursor, readAgain, readFrom } from "./cursor.js";
 import { arrange, byId } from "./dom.js";
-import { showFailure, showMarkKey, showNotes } from "./notes.js";
+import { LAYERS, LayerPanel } from "./layers.js";
+import { showAlerts, showFailure, showMarkKey, showNotes } from "./notes.js";
 import { Panel } from "./panel.js";
 import { state } from "./state.js";
 
@@ -38,7 +39,7 @@ onCursor(() => {
 });
 
 function newPanel(spec) {
-  const panel = new Panel(spec);
+  const panel = spec.key === LAYERS ? new LayerPanel() : new Panel(spec);
   byNode.set(panel.node, panel);
   sight.observe(panel.node);
   return panel;
@@ -66,6 +67,18 @@ function arrangePanels(specs) {
   return among(true);
 }
 
+/** The heat map goes under the LR. */
+function withLayers({ panels, watched }) {
+  const place = Number(panels[0]?.key === "learning_rate");
+  return watched.length ? panels.toSpliced(place, 0, { key: LAYERS, stacked: true }) : panels;
+}
+
+/** Whose layers it shows, and which of their norms. */
+function layersOf(watched) {
+  const { run, quantities = [] } = watched.find(({ run }) => run === state.layers) ?? watched[0] ?? {};
+  return { layers: run, norm: quantities.includes(state.norm) ? state.norm : quantities[0] };
+}
+
 export async function showCharts(runs) {
   const { zoom, logx, smoothing, filter } = state;
   const asked = comparison(runs);
@@ -82,10 +95,12 @@ export async function showCharts(runs) {
     readFrom(null);
     byId("others-bar").hidden = byId("keys").hidden = true;
     showMarkKey({ entries: [] }, []);
+    showAlerts([]);
     return showFailure(error);
   }
   showNotes(overview, runs);
   showMarkKey(overview, runs);
+  showAlerts(overview.alerts, overview.labels);
   showAxisTitle(overview.axisTitle);
 
   const chosen = new Map(runs.map((run) => [run.id, run]));
@@ -94,7 +109,9 @@ export async function showCharts(runs) {
     return { ...entry, slot, colour };
   };
   const shared = {
-    parameters: { ...asked, version: overview.version },
+    parameters: { ...asked, ...layersOf(overview.watched), version: overview.version },
+    watched: overview.watched,
+    alerts: overview.alerts.map((alert) => alert.x),
     entries: overview.entries.map(coloured),
     labels: overview.labels,
     axisTitle: overview.axisTitle,
@@ -106,7 +123,7 @@ export async function showCharts(runs) {
   };
   byId("stack").classList.toggle("grouped", state.group.length > 0);
   byId("grid").style.setProperty("--entries", overview.entries.length);
-  const stack = arrangePanels(overview.panels);
+  const stack = arrangePanels(withLayers(overview));
   for (const panel of panels.values())
     panel.wanted = { ...shared, first: panel === stack[0], last: panel === stack.at(-1) };
   await Promise.all([

@@ -21,7 +21,9 @@ export const shownKeys = (listing) => listing.keys.map((column) => column.key);
 
 function setting(listing, { key, short }) {
   const value = (row) => own(row.settings, key) ?? undefined;
-  const cell = (row) => el("div", { class: "setting clip", title: value(row) }, value(row) ?? "–");
+  const digits = format.distinctly(listing.runs.map(value));
+  const text = (it) => (typeof it !== "number" ? (it ?? "–") : Number.isInteger(it) ? it : digits(it));
+  const cell = (row) => el("div", { class: "setting clip", title: value(row) }, text(value(row)));
   const view = { value, cell };
   const remove = () => update({ key: without(shownKeys(listing), key) });
   return { key: `config:${key}`, title: short, name: key, remove, ...view, group: view };

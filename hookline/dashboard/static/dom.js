@@ -55,9 +55,9 @@ export function showOptions(select, options, chosen) {
 export const wrapped = (name) => name.split(/(?<=[_/])/).flatMap((part) => [part, el("wbr")]);
 
 /** A name that loses its middle where there is no room: names tend to differ at the end. */
-export function squeezed(name, style = "") {
+export function squeezed(name, style = "", kept = 7) {
   const letters = [...name];
-  const tail = letters.splice(-Math.min(7, letters.length >> 1) || letters.length);
+  const tail = letters.splice(-Math.min(kept, letters.length >> 1) || letters.length);
   return el(
     "span",
     { class: `squeezed ${style}` },

@@ -1,6 +1,6 @@
 // Numbers, sizes and dates as people read and type them.
 
-const [USUAL_DIGITS, MOST_DIGITS] = [4, 9];
+const [USUAL_DIGITS, MOST_DIGITS] = [4, 7];
 const SUFFIXES = { "": 1, k: 1e3, m: 1e6, b: 1e9, g: 1e9, t: 1e12 };
 const NOT_FINITE = { NaN: "NaN", Infinity: "inf", "-Infinity": "-inf" };
 
@@ -30,7 +30,9 @@ export function distinctly(values) {
   for (let at = 1; at < sorted.length; at++) {
     const [low, high] = [sorted[at - 1], sorted[at]];
     let needed = USUAL_DIGITS;
-    while (needed < MOST_DIGITS && low.toPrecision(needed) === high.toPrecision(needed)) needed++;
+    while (needed <= MOST_DIGITS && low.toPrecision(needed) === high.toPrecision(needed)) needed++;
+    // A gap that fine is float32's rounding, and the two are a tie.
+    if (needed > MOST_DIGITS || high - low < 3e-7 * Math.abs(high)) needed = USUAL_DIGITS;
     digits.set(low, Math.max(digits.get(low) ?? 0, needed)).set(high, needed);
   }
   return (value) => number(value, digits.get(value));

@@ -71,15 +71,18 @@ export class Frame {
     return { low, high, pixel: (high - low) / (layout.width - MARGIN.l - MARGIN.r) };
   }
 
-  #place({ clientX }) {
+  #place({ clientX, clientY }) {
     const [{ low, high, pixel }, { logx }] = [this.#ruler, this.#view];
-    const x = low + (clientX - this.node.getBoundingClientRect().left - MARGIN.l) * pixel;
+    const { left, top, height } = this.node.getBoundingClientRect();
+    const x = low + (clientX - left - MARGIN.l) * pixel;
+    const depth = (clientY - top - MARGIN.t) / (height - MARGIN.t - this.#plot.layout.margin.b);
+    const where = { over: this.#key, depth };
     if (x < low || x > high) return null;
     const distance = (landmark) => Math.abs(even(landmark, logx) - x) / pixel;
     const near = this.#landmarks.filter((landmark) => distance(landmark) < PULL_PIXELS.landmark);
-    if (near.length) return { at: near.sort((a, b) => distance(a) - distance(b))[0] };
+    if (near.length) return { ...where, at: near.sort((a, b) => distance(a) - distance(b))[0] };
     const at = uneven(x, logx);
-    return { at, lead: this.#key, reach: uneven(x + PULL_PIXELS.point * pixel, logx) - at };
+    return { ...where, at, lead: this.#key, reach: uneven(x + PULL_PIXELS.point * pixel, logx) - at };
   }
 
   /** A press that is no drag, and no half of a double click, pins the cursor. */

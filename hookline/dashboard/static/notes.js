@@ -2,10 +2,10 @@
 
 import { byId, el, emptyState, showIfChanged, svg } from "./dom.js";
 import { lineSample } from "./readout.js";
-import { state } from "./state.js";
+import { state, update } from "./state.js";
 import { MARK_DASHES } from "./traces.js";
 
-const MOST_NOTES = 3;
+const [MOST_NOTES, MOST_ALERTS] = [3, 2];
 const BANDS = { std: "± standard deviation", minmax: "lowest to highest" };
 
 const glyph = (attributes) =>
@@ -20,6 +20,7 @@ export function showMarkKey({ entries }, runs) {
     [state.group.length > 0 && BANDS[state.band], () => shape("M0 2H10V10H0Z", 0.35)],
     [has("warmup") && "end of warm-up", () => rule(MARK_DASHES.warmup)],
     [has("resumes") && "resume", () => rule("4 4")],
+    [has("alerts") && "alert", () => rule(MARK_DASHES.alerts)],
     [has("forks") && "fork", () => shape("M5 1 10 6 5 11 0 6Z")],
     [has("checkpoints") && "checkpoint", () => shape("M1 10 5 3 9 10Z")],
     [runs.some((run) => run.status === "running") && "planned", () => lineSample("currentColor", "", 0.35)],
@@ -39,6 +40,17 @@ function show(notes, isEmpty) {
         "They appear here as soon as a chosen run logs any.",
         'run.log({"loss": loss}, step=step)',
       ),
+  ]);
+}
+
+/** A click on one pins the cursor there. */
+export function showAlerts(alerts, labels) {
+  const line = ({ run, x, message }) =>
+    el("button", { class: "alert", onclick: () => update({ at: x }) }, `${labels[run].short}: ${message}`);
+  const more = alerts.slice(MOST_ALERTS);
+  showIfChanged(byId("alerts"), alerts, () => [
+    ...alerts.slice(0, MOST_ALERTS).map(line),
+    more.length > 0 && el("details", {}, el("summary", {}, `${more.length} more`), more.map(line)),
   ]);
 }
 

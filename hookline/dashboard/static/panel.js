@@ -93,7 +93,10 @@ export class Panel {
     const view = { ...wanted, height: frame.node.getBoundingClientRect().height };
     if (!frame.isDragged && JSON.stringify(view) === JSON.stringify(this.#drawn?.view)) return;
     frame.isDragged = false;
-    await frame.draw(figure(tracesOf(strokes, view), chart, view), view, landmarks(strokes));
+    await frame.draw(figure(tracesOf(strokes, view), chart, view), view, [
+      ...landmarks(strokes),
+      ...view.alerts,
+    ]);
     this.#drawn = { view, signed: chart.differences };
     part.hidden = groups.length < 2;
     const options = [["", `all ${groups.length} groups`], ...groups.map((group) => [group, group])];

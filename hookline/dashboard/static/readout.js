@@ -85,5 +85,7 @@ export class Readout {
       else if (curve.band)
         aside.textContent = point && !point.planned ? `${spread(point)} n=${point.n}`.trim() : "";
     });
+    const widest = Math.max(0, ...this.#rows.map(({ aside }) => aside.textContent.length));
+    this.node.style.setProperty("--spread", `${widest * 0.92}ch`);
   }
 }

@@ -40,6 +40,7 @@ const FIELDS = {
   part: text(""),
   filter: text(""),
   layers: text(""),
+  norm: text("grad"),
   search: text(""),
   sort: text("-started"),
   column: list,

@@ -2,8 +2,7 @@
 
 import { traceId } from "./highlight.js";
 
-export const MARK_DASHES = { warmup: "1 3", resumes: "6 4", alerts: "" };
-export const ALERT_COLOUR = "#e5484d";
+export const MARK_DASHES = { warmup: "1 3", resumes: "6 4", alerts: "6 2 1 2" };
 const FEW_POINTS = 40;
 const CROWD = 8;
 
@@ -86,6 +85,7 @@ const edgeMarks = ({ curve, colour }) => [
 const entryMarks = ({ marks, colour }, place, { first, last, stacked }) => [
   first && rules(marks.warmup, colour, MARK_DASHES.warmup),
   stacked && rules(marks.resumes, colour, MARK_DASHES.resumes),
+  rules(marks.alerts, colour, MARK_DASHES.alerts),
   last && symbols(marks.checkpoints, 0.03 + 0.05 * (place % 4), colour, "triangle-up"),
 ];
 

@@ -9,12 +9,14 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import expect
 
 from loggers import Run
 from loggers.backends.store import StoreBackend
+from loggers.events import Alert
 from tests.support.dashboards import dashboard
 from tests.support.pages import (
     go_to,
@@ -307,3 +309,39 @@ def test_a_download_that_fails_says_why_on_the_page(page):
                 page.get_by_role("link", name="last.pth").click()
             assert download.value.failure()
             expect(page.locator("#snapshots .file")).to_contain_text(reason)
+
+
+def test_an_alert_and_the_heat_map_lead_to_the_layer_that_blew_up_first(page):
+    def norms(step):
+        """Layer 200 is frozen. Layer 137 jumps for one step, and later every layer is NaN."""
+        own = {f"grad/block.{n}.weight": math.nan if step > 950 else 10.0 ** (n % 5) for n in range(300)}
+        own["grad/block.137.weight"] *= 500 if step == 601 else 1
+        del own["grad/block.200.weight"]
+        return {"grad_norm": sum(own.values()), **own} | (
+            {"grad/block.200.weight": 1.0} if step < 100 else {}
+        )
+
+    events = [row(step, "layers", **norms(step)) for step in range(1, 1001)]
+    events += [row(step, schedule={LR: 0.1}, loss=1) for step in range(1, 1001)]
+    write_run("work", "a", [*events, Alert(kind="spike", step=601, message="the gradient norm spiked")])
+    with dashboard("work") as url:
+        page.goto(url)
+        layers = panel(page, ":layers")
+        expect(layers).to_have_attribute("data-drawn", "300")
+        expect(page.locator(".panel h3")).to_have_text(["Learning rate", "Layers", LOSS, "layers/grad_norm"])
+        expect(page.locator("#runs .remark")).to_contain_text("spike at step 601")
+        assert [601, 601, None] in [trace["x"] for trace in traces(page, LOSS, 1)]
+        script = "it => [it.height, [...it.getContext('2d').getImageData(0, 0, it.width, it.height).data]]"
+        height, pixels = layers.locator("canvas").evaluate(script)
+        red, _, blue, opacity = np.array(pixels).reshape(height, -1, 4).transpose(2, 0, 1)
+        [hot] = np.argwhere((opacity > 200) & (blue < 100))
+        assert hot / red.shape == pytest.approx([137 / 300, 0.6], abs=0.01)
+        broken = np.flatnonzero(((opacity == 255) & (blue > 200)).any(axis=0)) / red.shape[1]
+        assert broken.min() == pytest.approx(0.945, abs=0.005)
+
+        page.get_by_role("button", name="a: the gradient norm spiked").click()
+        expect(position(page)).to_have_value("601")
+        expect(layers.locator("li").first).to_have_text("block.137.weight50000×500")  # noqa: RUF001
+        box = layers.locator("canvas").bounding_box()
+        page.mouse.move(box["x"] + box["width"] / 4, box["y"] + 0.5)
+        expect(layers.locator(".pointed")).to_have_text("block.0.weight1×1")  # noqa: RUF001
