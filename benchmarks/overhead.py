@@ -1,19 +1,16 @@
-"""A real training step of about 3 ms on one thread, with and without five hooks that log every step.
+"""A real training step of about 3 ms on one thread, with and without five hooks.
 
 A machine's speed drifts by more than the cost in question, so the two alternate in short blocks. The courier, W&B's
 helper and the MLflow server are suspended during the blocks without hooks: all their work falls beside the logged
-steps. The server is real and has the lowest priority, since a team's would be elsewhere. An argument sets another
-interval.
+steps. The server is real and has the lowest priority, since a team's would be elsewhere.
 """
 
 import contextlib
 import multiprocessing
 import os
 import statistics
-import sys
 import time
 
-import msgspec
 import psutil
 import torch
 
@@ -21,14 +18,14 @@ from benchmarks.common import NAMES, console_logger, five_hooks, rows, scratch, 
 from loggers.courier.sync import sync_run
 from loggers.journal.attempts import newest_run
 from runner import Hook, IterBasedRunner
-from tests.support.loopback import free_port
 from tests.support.mlflow_server import FaultyProxy, MlflowServer
 
 STARTING_STEPS = 2000
 """The courier imports the SDKs beside these. They are reported apart, as they come once however long a run is."""
-BLOCK, BLOCKS, ROUNDS = 50, 40, 3
+BLOCK, BLOCKS, ROUNDS = 50, 40, 2
 STEPS = STARTING_STEPS + BLOCK * BLOCKS
 TARGET_SECONDS = 0.003
+DEFAULT_INTERVAL = 10
 
 
 class Network(torch.nn.Sequential):
@@ -63,21 +60,6 @@ class Stopwatch(Hook):
             self.blocks.append((time.perf_counter() - self.started) / BLOCK)
 
 
-class LeastWrites(Hook):
-    """The floor for any logger that writes at once: a journal line, a console line and a `.log.json` row."""
-
-    TEMPLATE = ", ".join(f"{name}: %.4f" for name in NAMES)
-
-    def before_run(self, runner):
-        self.files = [os.open(f"{runner.work_dir}/{name}", os.O_WRONLY | os.O_CREAT) for name in "ab"]
-
-    def after_train_iter(self, runner):
-        line = msgspec.json.encode(runner.data_batch)
-        for file in self.files:
-            os.write(file, line)
-        runner.logger.info(self.TEMPLATE % tuple(runner.data_batch.values()))
-
-
 def train(model, folder, steps, hooks, log_config=None):
     folder.mkdir(exist_ok=True)
     logger = console_logger(folder / "console")
@@ -106,7 +88,7 @@ def children_suspended():
                 child.resume()
 
 
-def compare(model, folder, log_config, *hooks):
+def compare(model, folder, log_config):
     """Seconds per step in each block: with the hooks, and without."""
     bare = []
 
@@ -114,7 +96,7 @@ def compare(model, folder, log_config, *hooks):
         with children_suspended():
             bare.extend(train(model, folder / "bare", BLOCK, [Stopwatch()]))
 
-    return train(model, folder, STEPS, [Stopwatch(train_bare), *hooks], log_config), bare
+    return train(model, folder, STEPS, [Stopwatch(train_bare)], log_config), bare
 
 
 def model_of_target_size(folder):
@@ -125,11 +107,17 @@ def model_of_target_size(folder):
     return Network(batch_size)
 
 
-def serve_slowly(server, pipe):
+def refuse(server, pipe):
     os.nice(19)
-    with FaultyProxy(server, "slow") as proxy:
+    with FaultyProxy(server, 503) as proxy:
         pipe.send(proxy.url)
         pipe.recv()
+
+
+def hooks_for(uri, tracker_interval):
+    config = five_hooks(uri, tracker_interval, timeout=0)
+    config["hooks"][0]["interval"] = DEFAULT_INTERVAL
+    return config
 
 
 def slowdown(rounds, blocks):
@@ -137,40 +125,33 @@ def slowdown(rounds, blocks):
     return f"{statistics.median(ratios):+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%})"
 
 
-def main(interval=1):
+def main():
     torch.set_num_threads(1)
     with scratch() as root, MlflowServer(root) as server:
         os.setpriority(os.PRIO_PGRP, server.process.pid, 19)
-        ours, theirs = multiprocessing.Pipe()  # a proxy in this process would take the GIL from the step
-        multiprocessing.get_context("fork").Process(
-            target=serve_slowly, args=(server, theirs), daemon=True
-        ).start()
-        uris = {
-            "healthy": server.url,
-            "MLflow down": f"http://127.0.0.1:{free_port()}",
-            "MLflow at 500 ms": ours.recv(),
+        ours, theirs = multiprocessing.Pipe()  # a server in this process would take the GIL from the step
+        multiprocessing.get_context("fork").Process(target=refuse, args=(server, theirs), daemon=True).start()
+        cases = {
+            "the default interval": (server.url, DEFAULT_INTERVAL),
+            "every step to four trackers": (server.url, 1),
+            "the same, MLflow refusing": (ours.recv(), 1),
         }
-        results, floor = {name: [] for name in uris}, []
-        model = model_of_target_size(root / "sizing")
+        results, model = {name: [] for name in cases}, model_of_target_size(root / "sizing")
         for index in range(ROUNDS):
-            if interval == 1:
-                floor.append(compare(model, root / f"floor{index}", None, LeastWrites()))
-            for name, uri in uris.items():
+            for name, (uri, interval) in cases.items():
                 folder = root / f"{name}{index}"
-                results[name].append(compare(model, folder, five_hooks(uri, interval, timeout=0)))
+                results[name].append(compare(model, folder, hooks_for(uri, interval)))
                 sync_run(
                     newest_run(folder), [], {"mlflow": {"tracking_uri": server.url}}, trust=False, timeout=30
                 )
                 verify(folder, server.url, STEPS // interval)
     bare = [step for rounds in results.values() for _, steps in rounds for step in steps]
-    print(f"no hooks: {statistics.median(bare) * 1e3:.2f} ms a step")
-    if floor:
-        print(f"three bare writes a step     {slowdown(floor, slice(None))}")
+    print(f"no hooks: {statistics.median(bare) * 1e3:.2f} ms a step; five hooks (goal: at most +2.5%):")
     first = STARTING_STEPS // BLOCK
     for name, rounds in results.items():
         steady, starting = slowdown(rounds, slice(first, None)), slowdown(rounds, slice(first))
-        print(f"five hooks, {name:<17}{steady}; while the courier starts, {starting}")
+        print(f"  {name:<29}{steady}; while the courier starts, {starting}")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

@@ -17,7 +17,7 @@ from loggers.events import FORMAT_VERSION, Destination, Dropped, End, Event, Gap
 from loggers.journal.codec import encode
 from loggers.journal.folder import RUNS, RunFolder
 from loggers.journal.locks import Lock
-from loggers.journal.packing import Packer
+from loggers.journal.packing import WIDEST_PLAIN_ROW, Packer
 from loggers.journal.reader import end_of_lines, last_event
 
 MAX_UNWRITTEN_BYTES = 8 << 20
@@ -102,7 +102,8 @@ class JournalWriter:
     def append(self, event: Event) -> None:
         """Number the event and write it. It is safe from `kill -9` on return."""
         event.seq = self.seq + 1
-        line = self._packer.encode(event)
+        is_wide = type(event) is Scalars and len(event.values) > WIDEST_PLAIN_ROW
+        line = self._packer.encode(event) if is_wide else encode(event)
         self.seq += 1
         if type(event) is Scalars:
             if self.furthest is not None and event.step < self.furthest:

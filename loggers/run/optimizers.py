@@ -8,7 +8,7 @@ from typing import Any
 
 from loggers._util.jsonable import clean
 from loggers.run.drops import Drops
-from loggers.run.rates import is_known_after_step, momentum_of, rate_after_step, rate_before_step
+from loggers.run.rates import is_known_after_step, is_plain, momentum_of, rate_after_step, rate_before_step
 from loggers.run.step_hooks import unwrap_optimizer
 from loggers.run.values import to_number
 
@@ -68,14 +68,26 @@ class ScheduleReader:
         suffix = "" if name is None else f"/{clean(str(name))}"
         self._tag = f"learning_rate{suffix}"
         self._lr = _Curves(self._tag, marks=("initial_lr", "fix_lr"))
-        self._momentum = _Curves(f"momentum{suffix}", marks=("initial_momentum",))
+        self._momentum_tag = f"momentum{suffix}"
+        self._plain_size = -1
+        """The first group's number of keys, if that group uses its `lr` as it is."""
+        self._momentum = _Curves(self._momentum_tag, marks=("initial_momentum",))
         self._drops = drops
         self._unfinished: tuple[Any, Sequence[Mapping[str, Any]], list[Any]] | None = None
 
     def read(self, optimizer: Any, into: dict[str, Any], groups: Sequence[Mapping[str, Any]] = ()) -> None:
         """Call before the step, and `finish` after it."""
         try:
-            if groups := groups or optimizer.param_groups:
+            groups = groups or optimizer.param_groups
+            if len(groups) == 1 and len(group := groups[0]) == self._plain_size:
+                rate, momentum = group["lr"], group["momentum"] if "momentum" in group else group["betas"][0]
+                if (
+                    type(rate) is float and type(momentum) is float
+                ):  # the usual optimizer, without further calls
+                    into[self._momentum_tag], into[self._tag] = momentum, rate
+                    return
+            if groups:
+                self._plain_size = len(groups[0]) if is_plain(groups[0]) else -1
                 self._momentum.read(groups, [momentum_of(group) for group in groups], into)
                 rates = [rate_before_step(group) for group in groups]
                 if is_known_after_step(groups[0]):

@@ -19,6 +19,12 @@ def momentum_of(group: Group) -> Any:
     return betas[0] if betas else group.get("beta1") or 0.0
 
 
+def is_plain(group: Group) -> bool:
+    """Whether `lr` is the rate, and `momentum` or `betas` has the momentum."""
+    has_both = "lr" in group and ("momentum" in group or bool(group.get("betas")))
+    return has_both and not (_adapts_d(group) or "scheduled_lr" in group or "relative_step" in group)
+
+
 def rate_before_step(group: Group) -> Any:
     """None if the group does not say."""
     rate = group.get("lr")

@@ -67,7 +67,8 @@ class RowLogger(Gate):
 
     @step.setter
     def step(self, step: int) -> None:
-        self._decide(must=True)
+        if self._opener is not None:
+            self._decide(must=True)
         if self._session:
             self._session.step = step
 
@@ -102,10 +103,11 @@ class RowLogger(Gate):
                 type(at) is int
                 and track.step < at < 1 << 53
                 and (epoch is None or (type(epoch) is int and 0 <= epoch < 1 << 53))
-                and bool(mode == "train")
+                and type(mode) is str
+                and mode == "train"
                 and tuple(values) == streak.names
             )
-        except Exception:  # a mode or a name that cannot be compared
+        except Exception:  # a name that cannot be compared
             goes_on = False
         if not goes_on:
             return self._log_any(values, step, mode, epoch, samples)

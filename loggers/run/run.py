@@ -187,7 +187,7 @@ class Run(RowLogger):
             session.record(resume)
             if resume.branches:
                 self._id = branch_id(session.start.run, session.start.uid)
-        super().record(event, transfer)
+        RowLogger.record(self, event, transfer)
 
     def _needs_every_row(self) -> bool:
         return self._continuation is not None or type(self).record is not Run.record
