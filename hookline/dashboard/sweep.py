@@ -11,7 +11,7 @@ from loggers._util.jsonable import spell_non_finite
 from loggers.errors import ArgumentError
 from loggers.record.choose import distinct_labels
 from loggers.sweep.filters import select
-from loggers.sweep.groups import Group, brief, group_runs, grouping_keys, seed_grouping, telling_keys
+from loggers.sweep.groups import Group, brief, group_runs, grouping_keys, is_seed, seed_grouping, telling_keys
 from loggers.sweep.metrics import lower_is_better, schedule_of
 from loggers.sweep.names import find_tags, natural, short_labels
 from loggers.sweep.response import Response, response
@@ -147,10 +147,10 @@ class Sweep:
 
 
 def _most_telling(trials: Sequence[Trial]) -> list[str]:
-    """The keys that differ. Those that all runs have come first, and of them the top-level ones."""
+    """The keys that differ. Those that all runs have come first, and of them the seed last."""
 
-    def rank(key: str) -> tuple[int, int]:
-        return sum(key not in trial.settings for trial in trials), key.count(".")
+    def rank(key: str) -> tuple[int, bool, int]:
+        return sum(key not in trial.settings for trial in trials), is_seed(key), key.count(".")
 
     return sorted(telling_keys(trials), key=rank)
 
