@@ -24,7 +24,9 @@ def pull(
             help="store, mlflow or wandb. Default: the first that has the checkpoint.",
         ),
     ] = None,
-    tag: Annotated[str | None, typer.Option(help="last (the default) or best.")] = None,
+    tag: Annotated[
+        str | None, typer.Option(help="last (the default), best, or healthy: the last before the loss broke.")
+    ] = None,
     step: Annotated[int | None, typer.Option(help="The checkpoint of this step.")] = None,
     store: Annotated[
         str | None,
@@ -40,6 +42,9 @@ def pull(
         int | None,
         typer.Option(metavar="N", help="As the run stood after attempt N, for what a resume superseded."),
     ] = None,
+    file: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which file of a checkpoint that has several.")
+    ] = None,
 ) -> None:
     """Fetch a run's checkpoint and check it against its SHA-256."""
     from loggers.errors import ArgumentError
@@ -48,5 +53,9 @@ def pull(
     if tag is not None and step is not None:
         raise ArgumentError("give --tag or --step, not both")
     which = tag if step is None else step
-    pulled = pull_checkpoint(run, out, which=which, source=source, store=store, trust=trust, attempt=attempt)
+    pulled = pull_checkpoint(
+        run, out, which=which, source=source, store=store, trust=trust, attempt=attempt, file=file
+    )
     typer.echo(f"Wrote {pulled.path} (step {pulled.step}, from {pulled.source}, SHA-256 {pulled.sha256})")
+    for path in pulled.others:
+        typer.echo(f"Wrote {path}")

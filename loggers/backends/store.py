@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
 
 import msgspec
 
-from loggers.backends.base import Backend, CheckpointPolicy, Context
+from loggers.backends.base import DEFAULT_CHECKPOINTS, Backend, CheckpointPolicy, Context
 from loggers.errors import BlockedError, FormatError
 from loggers.events import (
     FORMAT_VERSION,
@@ -27,6 +28,7 @@ from loggers.journal.attempts import facts_of
 from loggers.journal.folder import RunFolder, is_safe_name
 from loggers.journal.lineage import AttemptFacts
 from loggers.journal.reader import derived_uid, last_event, read_starts
+from loggers.store import gc
 from loggers.store.layout import Attempt
 from loggers.store.store import STORE_VARIABLE, Store, store_url
 from loggers.store.writer import AttemptWriter
@@ -38,7 +40,7 @@ class StoreBackend(Backend, kw_only=True):
     run_name: str | None = None
     """The run's name in the store, if not its own."""
     tags: dict[str, str] = {}
-    checkpoints: CheckpointPolicy = "last"
+    checkpoints: CheckpointPolicy = DEFAULT_CHECKPOINTS
 
     holds: ClassVar[tuple[type[Event], ...]] = (Text, Image, Histogram, Artifact, Checkpoint, Dropped)
     batch_size: ClassVar[int] = 100_000
@@ -70,7 +72,8 @@ class StoreBackend(Backend, kw_only=True):
         attempt.name, attempt.tags = self.run_name or context.name, {**context.tags, **self.tags}
         attempt.in_order = True
         try:
-            self._writer = AttemptWriter(Store(self.store, create=True)._files, attempt)
+            self._store = Store(self.store, create=True)
+            self._writer = AttemptWriter(self._store._files, attempt)
         except FormatError as error:
             raise BlockedError(str(error)) from error
 
@@ -80,6 +83,20 @@ class StoreBackend(Backend, kw_only=True):
     def close(self, status: Status) -> None:
         end = last_event(self._journal) if self._journal.exists() else None
         self._writer.close(status, end.error if isinstance(end, End) else "")
+
+    def heartbeat(self) -> None:
+        self._writer.heartbeat()
+
+    def upload(self, checkpoint: Checkpoint) -> None:
+        self._writer.upload(checkpoint)
+
+    def tag(self, files: Sequence[Checkpoint], tags: Sequence[str]) -> None:
+        for checkpoint in files:
+            self._writer.tag(checkpoint, tags)
+
+    def discard(self, checkpoint: Checkpoint) -> None:
+        with contextlib.suppress(FileNotFoundError):  # it never arrived, or `gc` was quicker
+            gc.discard(self._store, self._writer.snapshot_of(checkpoint))
 
 
 def _starts(context: Context) -> list[Start]:

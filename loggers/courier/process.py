@@ -24,7 +24,6 @@ from loggers.delivery.cleanup import StagingCleaner
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import is_live
 
-_NICENESS = 10
 _SWEEP_SECONDS = 1.0
 
 
@@ -68,8 +67,7 @@ def main(report_fd: int) -> None:
 
 
 def _yield_to_training() -> None:
-    """Not the idle class: DataLoader workers often fill every core, and delivery must still advance."""
-    os.nice(_NICENESS)
+    """Not by `nice`, which cannot be undone: on a busy machine it starves the courier while `close` waits."""
     os.environ.setdefault("GOMAXPROCS", "1")  # W&B's helper would spread over the trainer's cores
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # some sandboxes forbid it, and it is only a hint

@@ -38,6 +38,7 @@ class Worker(threading.Thread):
         self._assignment = assignment
         self._ended = ended
         self._report = report
+        self._delivery: Delivery | None = None
         self._told: set[str] = set()
         self._failures = 0
         self._furthest: tuple[int, ...] = ()
@@ -47,7 +48,8 @@ class Worker(threading.Thread):
         """Work that shows no progress until it is done, such as an upload, is given this long."""
 
     def stalled_for(self, since: float) -> float:
-        return time.monotonic() - max(self._progress_at, self._busy_until, since)
+        uploading_until = self._delivery.uploader.busy_until if self._delivery else 0.0
+        return time.monotonic() - max(self._progress_at, self._busy_until, uploading_until, since)
 
     def run(self) -> None:
         try:
@@ -78,7 +80,7 @@ class Worker(threading.Thread):
         delivery: Delivery | None = None
         while delivery is None or not delivery.done:
             try:
-                delivery = delivery or Delivery(
+                delivery = self._delivery = delivery or Delivery(
                     self._folder, self.name, backend, self._assignment.through, self._notify
                 )
                 self._advance(delivery)
@@ -150,4 +152,4 @@ def _size(folder: RunFolder, upload: Checkpoint | Artifact) -> int:
     try:
         return size_of(folder.inside(upload.file))
     except (OSError, FormatError):
-        return 0  # the channel skips it, and says why
+        return 0  # delivery skips it, and says why

@@ -16,6 +16,7 @@ from loggers.events import Artifact, Checkpoint, Event, Image, Keyed, Scalars
 from loggers.journal import staging
 from loggers.journal.folder import RunFolder
 
+GONE = "its file is gone, has changed, or lies outside the run's folder"
 _IMMUTABLE = frozenset({int, float, str, bool, type(None)})
 
 
@@ -74,7 +75,7 @@ class BatchWriter:
                 for part in parts:
                     self._write(part, _snapshot(self._cursor.state))
             else:
-                self._skip(batch[0], str(error))
+                self.skip(batch[0], str(error))
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._cursor.state.clear()
@@ -85,16 +86,18 @@ class BatchWriter:
             return event
         try:
             if isinstance(event, Checkpoint):
+                if not event.file:  # only a note: the uploader has the file
+                    return event
                 if found := staging.locate(self._folder, event):
                     return replace(event, file=str(found), sha256=staging.digest(found))
             elif (path := self._folder.inside(event.file)).is_file() or path.is_dir():
                 return replace(event, file=str(path))
-            self._skip(event, "its file is gone, has changed, or lies outside the run's folder")
+            self.skip(event, GONE)
         except FormatError as error:
-            self._skip(event, str(error))
+            self.skip(event, str(error))
         return None
 
-    def _skip(self, event: Event, reason: str) -> None:
+    def skip(self, event: Event, reason: str) -> None:
         what, step = _label(event), getattr(event, "step", None)
         self._cursor.skip(redact_text(f"{what}{'' if step is None else f' at step {step}'}: {reason[:300]}"))
         if what not in self._reported and len(self._reported) < MAX_LISTED:

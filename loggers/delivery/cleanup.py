@@ -10,9 +10,11 @@ import msgspec
 
 from loggers._util.notices import describe
 from loggers.backends.base import CheckpointPolicy
-from loggers.delivery.checkpoints import CheckpointChoice
+from loggers.delivery.checkpoints import CheckpointChoice, newest_by_tag
 from loggers.delivery.cursor import read_cursor
 from loggers.delivery.destinations import recorded_destinations
+from loggers.delivery.ledger import ledger_path, read_ledger
+from loggers.delivery.saves import Saves
 from loggers.errors import FormatError
 from loggers.events import Artifact, Checkpoint, Destination
 from loggers.journal import staging
@@ -28,8 +30,8 @@ class StagingCleaner:
         self._has_warned = False
         self._sweeping = threading.Lock()
         self._scanned: dict[int, int] = {}
-        self._staged: dict[str, Checkpoint | Artifact] = {}
-        self._newest: dict[str, int] = {}
+        self._artifacts: dict[str, Artifact] = {}
+        self._saves = Saves(folder)
 
     def sweep(self) -> None:
         try:
@@ -48,44 +50,61 @@ class StagingCleaner:
         is_live = is_held(self._folder.writer_lock)  # then a file may be staged that has no event yet
         self._scan()
         needed = self._needed()
+        at_path = {each.path: each for each in self._saves.by_slot.values()}
         for slot in slots:
-            event = self._staged.get(slot)
+            event = self._saves.by_slot.get(slot) or self._artifacts.get(slot)
             if slot not in needed and (event or not is_live):
-                staging.free(self._folder, slot, event if isinstance(event, Checkpoint) else None)
-                self._staged.pop(slot, None)
+                # The digest of a file that has been overwritten since would be of no use.
+                is_on_disk = isinstance(event, Checkpoint) and at_path[event.path] is event
+                staging.free(self._folder, slot, self._saves.by_slot[slot] if is_on_disk else None)
 
     def _scan(self) -> None:
+        self._saves.refresh()
         for attempt in self._folder.attempts():
             path, offset = self._folder.journal(attempt), self._scanned.get(attempt, 0)
             self._scanned[attempt] = end_of_lines(path)
-            for checkpoint in find_events(path, Checkpoint, offset):
-                self._staged[staging.slot_of(checkpoint.file)] = checkpoint
-                self._newest |= dict.fromkeys(checkpoint.tags, checkpoint.seq)
             for artifact in find_events(path, Artifact, offset):
                 if artifact.to is not None:
-                    self._staged[staging.slot_of(artifact.file)] = artifact
+                    self._artifacts[staging.slot_of(artifact.file)] = artifact
 
     def _needed(self) -> set[str]:
-        needed_seqs: set[int] = set()
-        postponed: set[str] = set()
+        needed: set[str] = set()
+        tags: set[str] = set()
         anyone_holds_checkpoints = False
         for name, (destination, through) in recorded_destinations(self._folder).items():
             cursor, policy = read_cursor(self._folder, name), _policy_of(destination)
             choice = CheckpointChoice(policy)
             anyone_holds_checkpoints |= bool(policy)
-            postponed.update(staging.slot_of(each.file) for each in cursor.postponed)
+            needed.update(staging.slot_of(each.file) for each in cursor.postponed)
             if cursor.closed and cursor.attempt >= through and not cursor.waiting:
                 continue
-            needed_seqs.update(self._newest.get(tag, 0) for tag in choice.final_tags)
-            needed_seqs.update(
-                event.seq
-                for event in self._staged.values()
-                if event.seq > cursor.journal_seq
-                and (choice.goes_at_once(event) if isinstance(event, Checkpoint) else event.to == name)
-            )
+            tags.update(choice.final_tags)
+            # After the cursor: a checkpoint enters the ledger before the cursor passes it.
+            for attempt in self._folder.attempts():
+                ledger = read_ledger(ledger_path(self._folder, name, attempt))
+                needed.update(ledger.queue, ledger.sending)
+            owed: list[Checkpoint | Artifact] = [
+                *filter(choice.goes_at_once, self._saves.by_slot.values()),
+                *(each for each in self._artifacts.values() if each.to == name),
+            ]
+            needed.update(staging.slot_of(each.file) for each in owed if each.seq > cursor.journal_seq)
         if not anyone_holds_checkpoints or is_held(self._folder.writer_lock):
-            needed_seqs.update(self._newest.values())  # for a later `hookline sync --to`
-        return postponed | {slot for slot, event in self._staged.items() if event.seq in needed_seqs}
+            tags = {"last", "best"}  # for a later `hookline sync --to`
+        return needed | self._newest(list(tags))
+
+    def _newest(self, tags: list[str]) -> set[str]:
+        """Also the checkpoint before one whose files are not all there yet."""
+        slots: set[str] = set()
+        for is_over in (True, False):
+            newest: dict[str, list[Checkpoint]] = {}
+            for attempt in self._folder.attempts():
+                found = newest_by_tag(self._saves, attempt, tags, is_over=is_over)
+                newest = {
+                    tag: files for tag, files in newest.items() if tag != "healthy" or "last" not in found
+                }
+                newest |= found
+            slots.update(staging.slot_of(each.file) for files in newest.values() for each in files)
+        return slots
 
 
 def _policy_of(destination: Destination) -> CheckpointPolicy:

@@ -38,11 +38,14 @@ class Cursor(msgspec.Struct, kw_only=True):
     axis: StepAxis = msgspec.field(default_factory=StepAxis)
     waiting: dict[str, Checkpoint] = {}
     """The checkpoint that goes up when the run ends, by tag."""
+    parts: dict[str, list[Checkpoint]] = {}
+    """By tag, the files that were logged at the same step before the one in `waiting`."""
+    most_parts: int = 0
     picked: tuple[str, int] | None = None
     """The path and step of this attempt's newest checkpoint that went up at once."""
     has_sent_best: bool = False
     postponed: list[Checkpoint] = []
-    """Checkpoints whose upload failed while all else could go on, oldest first."""
+    """Checkpoints whose `write` failed while all else could go on, oldest first."""
     superseded: dict[int, float] = {}
     """By attempt, the last step that survived when this destination joined the run."""
     is_guest: bool = False

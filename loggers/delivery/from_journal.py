@@ -1,4 +1,4 @@
-"""Moves one destination's cursor through the journal. It knows nothing of threads or waiting."""
+"""Moves one destination's cursor through the journal. Its caller polls and retries."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from loggers.backends.base import Backend
+from loggers.delivery.background import Heartbeat
 from loggers.delivery.batches import BatchWriter, batches
 from loggers.delivery.connection import Connection
 from loggers.delivery.cursor import Cursor, read_cursor, save_cursor
+from loggers.delivery.ledger import ledger_path
 from loggers.delivery.pace import Pace
 from loggers.delivery.router import Router
+from loggers.delivery.uploader import Uploader
 from loggers.errors import BlockedError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
 from loggers.journal.attempts import surviving_steps
@@ -46,7 +49,11 @@ class Delivery:
             self._saved.attempt = folder.attempts()[0]
             limits = surviving_steps(folder)
             self._saved.superseded = {n: limit for n, limit in limits.items() if limit != float("inf")}
+            for attempt in folder.attempts():  # left by a cursor that was deleted
+                ledger_path(folder, name, attempt).unlink(missing_ok=True)
             save_cursor(folder, name, self._saved)
+        self._heartbeat = Heartbeat(backend)
+        self.uploader = Uploader(folder, name, backend, self._saved.attempt, notify)
         self._rewind()
 
     def _rewind(self) -> None:
@@ -105,6 +112,10 @@ class Delivery:
             if later:
                 cursor.attempt, cursor.offset, cursor.ending, cursor.closed = later[0], 0, None, False
         elif was_live:
+            if not cursor.is_guest and not self._connection.is_open:  # after a restart
+                self._queue([])
+                return True
+            self._work_beside()
             self._pace.restart()
             return False
         else:
@@ -135,7 +146,8 @@ class Delivery:
     def _send_next(self) -> None:
         batch = self.outbox[0]
         if not self._connection.is_open and (batch or not self.cursor.is_guest):
-            self._connection.open()
+            self._open()
+        self._work_beside()
         try:
             if batch and isinstance(batch[0], Checkpoint):
                 self._send_checkpoint(batch[0])
@@ -148,14 +160,37 @@ class Delivery:
             raise
         self.outbox.popleft()
 
+    def _open(self) -> None:
+        self.uploader.pause()
+        self._connection.open()
+        if self.uploader.attempt != self.cursor.attempt:
+            self.uploader = Uploader(
+                self._folder, self._name, self._backend, self.cursor.attempt, self._notify
+            )
+        self.uploader.rolls = self.cursor.attempt >= self._through and not self.cursor.is_guest
+
+    def _work_beside(self) -> None:
+        """Uploads do not wait for the cursor, so a checkpoint goes ahead of any backlog of metrics."""
+        if self._connection.is_open:
+            self.uploader.go_on()
+            self._note_skipped()
+            if not self.cursor.is_guest and is_live(self._folder, self.cursor.attempt):
+                self._heartbeat.beat_if_due()
+
+    def _note_skipped(self) -> None:
+        while self.uploader.skipped:
+            self._batches.skip(*self.uploader.skipped.popleft())
+            self._unsaved = True
+
     def _send_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """A failed upload is postponed while metrics go on. Later ones queue behind it, so `last` stays newest."""
+        """A failed `write` is postponed while metrics go on. Later ones queue behind it, so `last` stays newest."""
         postponed, started = self.cursor.postponed, time.monotonic()
         if postponed and checkpoint is not postponed[0]:
             postponed.append(checkpoint)
             return
         try:
-            self._batches.send([checkpoint])
+            for event in self.uploader.take(checkpoint):
+                self._batches.send([event])
         except UploadError as error:
             if not postponed:
                 postponed.append(checkpoint)
@@ -175,7 +210,14 @@ class Delivery:
     def _close(self, status: Status) -> None:
         connection = self._connection
         if not (connection.is_open or self.cursor.is_guest):
-            connection.open()
+            self._open()
+        if connection.is_open:
+            try:
+                self.uploader.finish()
+            except BlockedError:
+                self._rewind()
+                raise
+            self._note_skipped()
         try:
             if connection.is_open:
                 connection.close(status)
@@ -192,3 +234,5 @@ class Delivery:
         saved.handed_seq = self.cursor.handed_seq
         save_cursor(self._folder, self._name, saved)
         self._saved, self._unsaved = saved, False
+        if saved.closed:
+            self.uploader.forget()

@@ -12,11 +12,13 @@ from msgspec.structs import replace
 
 from loggers._util import notices
 from loggers.backends.base import Backend
+from loggers.delivery.background import Heartbeat
 from loggers.delivery.batches import BatchWriter, batches
 from loggers.delivery.connection import Connection
 from loggers.delivery.cursor import Cursor, cursor_path, read_cursor, save_cursor
 from loggers.delivery.router import Router
 from loggers.delivery.step_axis import StepAxis
+from loggers.delivery.uploader import Uploader
 from loggers.delivery.windows import Windows
 from loggers.errors import HooklineError
 from loggers.events import Artifact, Checkpoint, End, Event, Scalars, Start
@@ -53,6 +55,14 @@ class InProcessDelivery:
         if start:
             cursor.attempt = start.attempt
             self._router.route(start)
+        self._uploader = (
+            Uploader(folder, name, backend, start.attempt, self._notify)
+            if self._saved and folder and start
+            else None
+        )
+        self._heartbeat = Heartbeat(backend)
+        self._unlogged: set[str] = set()
+        """Staged files that the journal does not know."""
         self._outbox: deque[list[Event]] = deque()
         self._paused_until = 0.0
 
@@ -68,6 +78,16 @@ class InProcessDelivery:
         else:
             self._cursor.journal_seq = max(self._cursor.journal_seq, event.seq)
             self.send(self._router.route(event))
+            if isinstance(event, Checkpoint):
+                self.work_beside()
+
+    def work_beside(self) -> None:
+        """Start any upload or heartbeat that is due, in the background. Call it about once a second."""
+        if self._uploader and not self._is_unopened and self._paused_until != math.inf:
+            self._uploader.rolls = not self._cursor.is_guest
+            self._uploader.go_on()
+            if not self._cursor.is_guest:
+                self._heartbeat.beat_if_due()
 
     def _deliver_row(self, row: Scalars) -> None:
         """This runs in every step, so the usual case goes round the outbox."""
@@ -98,13 +118,18 @@ class InProcessDelivery:
         self._paused_until = 0.0
         try:
             if self._connection and self._is_unopened and (self._outbox or not self._cursor.is_guest):
+                if self._uploader:
+                    self._uploader.pause()
                 self._connection.open()
                 self._save()
             has_uploaded = False
             while self._outbox:
                 started = time.monotonic()
-                self._batches.send(batch := self._outbox.popleft())
-                has_uploaded |= isinstance(batch[0], (Checkpoint, Artifact))
+                first, *_ = batch = self._outbox.popleft()
+                if self._uploader and isinstance(first, Checkpoint) and first.file not in self._unlogged:
+                    batch = self._uploader.take(first)
+                self._batches.send(batch)
+                has_uploaded |= isinstance(first, (Checkpoint, Artifact))
             if has_uploaded:
                 self._save()  # so that the staged files can be freed
         except Exception as error:
@@ -118,6 +143,7 @@ class InProcessDelivery:
         """Send the file at `checkpoint.path`, whatever the backend's policy."""
         if self._folder:
             file = staging.stage(self._folder, Path(checkpoint.path), link=True)
+            self._unlogged.add(file)
             self.send([self._router.numbered(replace(checkpoint, file=file))])
 
     def _close(self, end: End) -> None:
@@ -128,6 +154,8 @@ class InProcessDelivery:
             return  # it has nothing of this attempt, so `hookline sync` can send it all
         if self._outbox:
             self._cursor.skip("events that came while the tracker was failing")
+        if self._uploader and not self._is_unopened:
+            self._finish_uploads(self._uploader)
         try:
             if not self._is_unopened:
                 (self._connection or self._backend).close(end.status)
@@ -135,6 +163,16 @@ class InProcessDelivery:
             self._report(error)
         self._cursor.journal_seq, self._cursor.ending, self._cursor.closed = end.seq, end.status, True
         self._save()
+
+    def _finish_uploads(self, uploader: Uploader) -> None:
+        try:
+            uploader.rolls = not self._cursor.is_guest
+            uploader.finish()
+            uploader.forget()
+        except Exception as error:
+            self._report(error)
+        while uploader.skipped:
+            self._batches.skip(*uploader.skipped.popleft())
 
     def _save(self) -> None:
         try:
@@ -189,7 +227,9 @@ class SavedCursor:
             inline = sorted({*saved.inline, self._attempt})
             if self._is_ours:
                 offset = end_of_lines(folder.journal(self._attempt))
-                saved = replace(cursor, offset=offset, windows=Windows(), axis=StepAxis(), waiting={})
+                saved = replace(
+                    cursor, offset=offset, windows=Windows(), axis=StepAxis(), waiting={}, parts={}
+                )
             save_cursor(folder, self._name, replace(saved, inline=inline))
         finally:
             lock.release()

@@ -94,7 +94,7 @@ class Router:
         cursor.axis, cursor.picked = StepAxis(), None
         # Their numbers are used up even if they do not go, so that every replay numbers later events alike.
         first = cursor.seq + 1
-        cursor.seq += max(len(self._checkpoints.final_tags), 1)
+        cursor.seq += self._checkpoints.numbers_at_the_end(cursor)
         final = self._checkpoints.at_the_end(cursor, self._notify) if is_final else []
         return events + [replace(checkpoint, seq=seq) for seq, checkpoint in enumerate(final, first)]
 

@@ -12,6 +12,7 @@ from loggers._util.signing import is_signed, sign
 from loggers.events import Origin
 from loggers.journal.attempts import LocalAttempt, read_family
 from loggers.journal.folder import RunFolder, is_safe_name
+from loggers.journal.lineage import AttemptFacts, histories
 
 
 def signature_of(places: list[str]) -> str:
@@ -39,6 +40,12 @@ def nearby_places(attempt: LocalAttempt, origin: Origin) -> list[str]:
     moved = [os.path.normpath(here.path / os.path.relpath(place, attempt.folder)) for place in named]
     beside = here.main.path.parent.glob(f"{origin.run}*") if is_safe_name(origin.run) else ()
     return [*moved, *map(str, beside)]
+
+
+def fork_points(attempts: Iterable[AttemptFacts]) -> set[tuple[str, int]]:
+    """The recorded run and the step that each fork or accidental branch among `attempts` starts from."""
+    lines = (line for history in histories(attempts) for line in history.lines if line.parent)
+    return {(origin.run, origin.step) for line in lines if (origin := line.attempts[0].origin)}
 
 
 def note_dependent(origin: Origin, folder: RunFolder, uid: str) -> None:

@@ -74,20 +74,45 @@ def read_chunks(path: Path, offset: int = 0, *, unpack: bool = True) -> Iterator
 
 def find_events(path: Path, kind: type[E], offset: int = 0) -> Iterator[E]:
     """The events of one rare kind, found without decoding the rest. `read_chunk` reports damage."""
+    return (event for _, event in find_placed(path, kind, offset))
+
+
+def find_placed(path: Path, kind: type[E], offset: int = 0) -> Iterator[tuple[int, E]]:
+    """As `find_events`, each with the offset of its line."""
     marker = f'{{"event":"{kind.__name__.lower()}"'.encode()
-    for line in _lines_with(path, marker, offset):
+    for start, line in _placed_lines_with(path, marker, offset):
         if isinstance(event := _decode_or_none(line[line.index(marker) :]), kind):
-            yield event
+            yield start, event
 
 
-def _lines_with(path: Path, mark: bytes, offset: int = 0) -> Iterator[bytes]:
+def events_before(path: Path, offset: int) -> Iterator[Event]:
+    """Newest first, from the line before `offset`."""
+    return filter(None, (_unpack_or_none(path, line) for line in _lines_before(path, offset)))
+
+
+def _lines_with(path: Path, mark: bytes) -> Iterator[bytes]:
+    return (line for _, line in _placed_lines_with(path, mark, 0))
+
+
+def _placed_lines_with(path: Path, mark: bytes, offset: int) -> Iterator[tuple[int, bytes]]:
     while data := _whole_lines(path, offset, CHUNK_BYTES):
-        offset += len(data)
         at = data.find(mark)
         while at >= 0:
-            end = data.index(b"\n", at)
-            yield data[data.rfind(b"\n", 0, at) + 1 : end]
+            start, end = data.rfind(b"\n", 0, at) + 1, data.index(b"\n", at)
+            yield offset + start, data[start:end]
             at = data.find(mark, end)
+        offset += len(data)
+
+
+def _lines_before(path: Path, end: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        window, rest = 4096, b""
+        while end > 0:
+            start = file.seek(max(0, end - window))
+            lines = (file.read(end - start) + rest).split(b"\n")
+            rest = lines.pop(0) if start else b""
+            yield from reversed(lines)
+            end, window = start, min(window * 4, CHUNK_BYTES)
 
 
 def end_of_lines(path: Path) -> int:
@@ -104,17 +129,8 @@ def end_of_lines(path: Path) -> int:
 
 def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True) -> Event | None:
     """A wide row is left packed."""
-    with path.open("rb") as file:
-        end, window, rest = end_of_lines(path), 4096, b""
-        while end > 0:
-            start = file.seek(max(0, end - window))
-            lines = (file.read(end - start) + rest).split(b"\n")
-            rest = lines.pop(0) if start else b""
-            for line in reversed(lines):
-                if (event := _decode_or_none(line)) is not None and wanted(event):
-                    return event
-            end, window = start, min(window * 4, CHUNK_BYTES)
-    return None
+    events = map(_decode_or_none, _lines_before(path, end_of_lines(path)))
+    return next((event for event in events if event is not None and wanted(event)), None)
 
 
 def last_rows(path: Path) -> list[Scalars]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import shlex
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -25,10 +26,11 @@ from loggers.pull.wandb import find_in_wandb
 from loggers.store.download import (
     CheckpointNotFoundError,
     Which,
+    chase,
     copy_snapshot,
     download,
     file_name,
-    find_checkpoint,
+    find_files,
     parse_which,
 )
 from loggers.store.references import is_reference, parse_reference
@@ -45,6 +47,8 @@ class PulledCheckpoint:
     size: int
     sha256: str
     source: str
+    others: tuple[Path, ...] = ()
+    """The other files of a checkpoint that has several."""
 
 
 def pull_checkpoint(
@@ -57,17 +61,20 @@ def pull_checkpoint(
     trust: bool = False,
     progress: bool = True,
     attempt: int | None = None,
+    file: str | None = None,
 ) -> PulledCheckpoint:
     """Download a checkpoint and check its SHA-256. After a failure, `out` is as it was.
 
     Args:
         run: a run's folder, a work dir (its newest run), a run's id or name in the store, or a reference.
         out: the file or folder to write. With a trailing slash, the folder to put it in.
-        which: "last" (the default), "best" or a step.
+        which: "last" (the default), "best", "healthy" (the last from before the loss went non-finite) or a step.
         source: "store", "mlflow", "wandb" or a destination's name; by default the first that has it.
         store: the store to read, in place of the run's own or the default one.
         trust: contact the hosts that a run folder from someone else names.
         attempt: look at the run as it stood when this attempt ended, for what a resume superseded.
+        file: which file of a checkpoint that has several. By default a folder gets them all, and any other `out`
+            the one of its own name, or else the first.
     """
     run = os.fspath(run)
     local = find_runs(run) if not is_reference(run) and os.path.isdir(run) else []
@@ -79,21 +86,47 @@ def pull_checkpoint(
             )
         which, store = which if named_which is None else named_which, named_store or store
     wanted = parse_which("last" if which is None else which)
+    place = os.fspath(out)
+
+    def find() -> tuple[str, list[RemoteCheckpoint]]:
+        if local:
+            name, remote = _find_for_folder(folder, wanted, source, store, trust, attempt)
+        else:
+            name, remote = "store", _find_without_folder(run, wanted, source, store, attempt)
+        return name, _choose_files(remote, place, file)
+
+    def fetch(found: tuple[str, list[RemoteCheckpoint]]) -> None:
+        for each in found[1]:
+            download(each.fetch, _destination(place, each), each.sha256, each.size, progress)
+
     try:
         if local:
             folder = newest_run(run)
             if len({each.work_dir for each in local}) > 1:  # wrong weights look just like right ones
                 notices.warn(f"{run} holds several work dirs. Taking the newest run, {folder.path}")
-            source, remote = _find_for_folder(folder, wanted, source, store, trust, attempt)
-        else:
-            source, remote = "store", _find_without_folder(run, wanted, source, store, attempt)
-        path = _destination(os.fspath(out), remote)
-        download(remote.fetch, path, remote.sha256, remote.size, progress)
+        name, (first, *others) = chase(find, fetch, lambda found: [(it.step, it.sha256) for it in found[1]])
     except HooklineError:
         raise
     except Exception as error:  # each SDK has its own classes
         raise HooklineError(f"cannot pull the checkpoint of {run}: {notices.describe(error)}") from error
-    return PulledCheckpoint(path, remote.step, remote.size, remote.sha256, source)
+    beside = tuple(_destination(place, each) for each in others)
+    return PulledCheckpoint(_destination(place, first), first.step, first.size, first.sha256, name, beside)
+
+
+def _choose_files(remote: RemoteCheckpoint, out: str, file: str | None) -> list[RemoteCheckpoint]:
+    files = {each.name: each for each in (remote, *remote.others)}
+    if file is not None and file not in files:
+        raise CheckpointNotFoundError(f"step {remote.step} has no file {file!r}. It has: {', '.join(files)}.")
+    if (name := file or os.path.basename(out)) in files:
+        return [files[name]]
+    if _destination(out, remote) != Path(out):
+        return list(files.values())
+    if left := [each.name for each in remote.others if each.sha256 != remote.sha256]:
+        notices.warn(
+            f"step {remote.step} also has {', '.join(left)}; taking {remote.name}. "
+            "Choose with --file, or end -o with a slash for all."
+        )
+    return [remote]
 
 
 def _destination(out: str, remote: RemoteCheckpoint) -> Path:
@@ -150,10 +183,24 @@ def _in_destination(
     if attempt is not None and not isinstance(backend, StoreBackend):
         raise CheckpointNotFoundError(f"{name} cannot tell attempts apart. Ask it for a step.")
     if isinstance(backend, MlflowBackend):
-        return find_in_mlflow(backend, state, which)
+        return _in_tracker(functools.partial(find_in_mlflow, backend, state), which)
     if isinstance(backend, WandbBackend):
-        return find_in_wandb(backend, state, folder, which)
+        return _in_tracker(functools.partial(find_in_wandb, backend, state, folder), which)
     return _of_folder_in_store(Store(cast(StoreBackend, backend).store), folder, which, attempt)
+
+
+def _in_tracker(find: Callable[[Which], RemoteCheckpoint], which: Which) -> RemoteCheckpoint:
+    """An upload by release 1 says nothing of the loss, so its `last` counts as healthy."""
+    try:
+        return find(which)
+    except CheckpointNotFoundError as missing:
+        if which != "healthy":
+            raise
+        try:
+            find("broken")
+        except CheckpointNotFoundError:
+            return find("last")
+        raise missing from None
 
 
 def _of_folder_in_store(
@@ -167,8 +214,15 @@ def _of_folder_in_store(
 
 
 def _in_store(store: Store, run_id: str, which: Which, attempt: int | None) -> RemoteCheckpoint:
-    found = find_checkpoint(store, run_id, which, attempt)
-    fetch = functools.partial(copy_snapshot, store, found)
-    return RemoteCheckpoint(
-        found.name, found.step, found.size, found.sha256, found.members is not None, fetch
+    first, *others = (
+        RemoteCheckpoint(
+            each.name,
+            each.step,
+            each.size,
+            each.sha256,
+            each.members is not None,
+            functools.partial(copy_snapshot, store, each),
+        )
+        for each in find_files(store, run_id, which, attempt)
     )
+    return replace(first, others=tuple(others))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -63,14 +63,14 @@ def put_snapshot(files: Files, snapshot: Snapshot, source: Path) -> None:
         lease.keep_alive()
 
 
-def add_metrics(files: Files, snapshot: Snapshot, metrics: Mapping[str, float]) -> None:
-    """Rewrites the record, unless `gc` has dropped it: its blobs may be gone too."""
+def amend(
+    files: Files, snapshot: Snapshot, *, metrics: Mapping[str, float] | None = None, tags: Sequence[str] = ()
+) -> None:
+    """Adds to the record. One that `gc` has dropped is a `FileNotFoundError`: its blobs may be gone too."""
     with _writing(files, snapshot) as lease:
-        try:
-            current = layout.decode(files.read(snapshot.path), Snapshot, snapshot.path)
-        except FileNotFoundError:
-            return
-        current.metrics |= metrics
+        current = layout.decode(files.read(snapshot.path), Snapshot, snapshot.path)
+        current.metrics |= metrics or {}
+        current.tags = sorted({*current.tags, *tags})
         lease.keep_alive()
         files.write(current.path, layout.encode(current))
 

@@ -11,6 +11,7 @@ from loggers.journal.folder import is_safe_name
 from loggers.store import layout
 from loggers.store.files import Entry, Files
 
+_MAX_LISTINGS = 3
 R = TypeVar("R", layout.Attempt, layout.Snapshot)
 
 
@@ -25,13 +26,10 @@ class Catalog(Generic[R]):
         """The records of one run, or of all. They are shared between calls: do not change them."""
         if run_id is not None and not is_safe_name(run_id):
             return []
-        entries = self._files.list(self._folder if run_id is None else f"{self._folder}/{run_id}")
-        entries = [entry for entry in entries if entry.name.endswith(".json") and entry.name[0] != "."]
-        if self._files.parallel_reads > 1:
-            with ThreadPoolExecutor(self._files.parallel_reads) as pool:
-                results = list(pool.map(self._read, entries))
-        else:
-            results = [self._read(entry) for entry in entries]
+        for _ in range(_MAX_LISTINGS):  # one that has gone since the listing may have a successor
+            results = self._read_all(self._folder if run_id is None else f"{self._folder}/{run_id}")
+            if None not in results:
+                break
         records = []
         for result in results:
             if isinstance(result, FormatError):
@@ -39,6 +37,13 @@ class Catalog(Generic[R]):
             elif result is not None:
                 records.append(result)
         return records
+
+    def _read_all(self, folder: str) -> list[R | FormatError | None]:
+        entries = [it for it in self._files.list(folder) if it.name.endswith(".json") and it.name[0] != "."]
+        if self._files.parallel_reads > 1:
+            with ThreadPoolExecutor(self._files.parallel_reads) as pool:
+                return list(pool.map(self._read, entries))
+        return [self._read(entry) for entry in entries]
 
     def _read(self, entry: Entry) -> R | FormatError | None:
         known = self._known.get(entry.path)

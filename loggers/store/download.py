@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from loggers._util import notices
 from loggers._util.digest import digest_path, files_below, size_of
@@ -18,7 +19,9 @@ from loggers.store.snapshots import by_standing
 from loggers.store.store import Store
 
 Which = str | int
-"""`last`, `best` or a step."""
+"""`last`, `best`, `healthy` or a step."""
+T = TypeVar("T")
+_MAX_CHASES = 5
 
 
 class CheckpointNotFoundError(HooklineError, FileNotFoundError):
@@ -26,11 +29,11 @@ class CheckpointNotFoundError(HooklineError, FileNotFoundError):
 
 
 def parse_which(which: Which) -> Which:
-    if which in ("last", "best"):
+    if which in ("last", "best", "healthy"):
         return which
     if str(which).isascii() and str(which).isdigit():
         return int(which)
-    raise ArgumentError(f"the checkpoint must be 'last', 'best' or a step number, not {which!r}")
+    raise ArgumentError(f"the checkpoint must be 'last', 'best', 'healthy' or a step number, not {which!r}")
 
 
 def describe_which(which: Which) -> str:
@@ -38,19 +41,52 @@ def describe_which(which: Which) -> str:
 
 
 def find_checkpoint(store: Store, run_id: str, which: Which, attempt: int | None = None) -> Snapshot:
-    """With `attempt`, as the run stood when that attempt ended."""
+    """Of a checkpoint in several files, the first."""
+    return find_files(store, run_id, which, attempt)[0]
+
+
+def find_files(store: Store, run_id: str, which: Which, attempt: int | None = None) -> list[Snapshot]:
+    """The files of one checkpoint, in the order of their logging. With `attempt`, as the run stood when that ended."""
     held = [snapshot for snapshot in store.snapshots(run_id, attempt) if snapshot.kind == "checkpoint"]
     held = [snapshot for snapshot in held if attempt is None or not snapshot.superseded]
-    for snapshot in reversed(by_standing(held)):
-        if which == snapshot.step or which in snapshot.tags:
-            if snapshot.superseded:
-                notices.warn(f"run {run_id} was resumed from before this checkpoint (step {snapshot.step})")
-            return snapshot
+    is_broken = any("broken" in snapshot.tags for snapshot in held)
+    label = "last" if which == "healthy" and not is_broken else which
+    if found := [each for each in by_standing(held) if label == each.step or label in each.tags]:
+        newest = found[-1]
+        if newest.superseded:
+            notices.warn(f"run {run_id} was resumed from before this checkpoint (step {newest.step})")
+        if which == "last" and is_broken:
+            notices.warn(
+                f"the loss was not finite at step {newest.step}. `healthy` names the last good checkpoint."
+            )
+        # While a tag moves, only some files of the step may have it yet.
+        parts = [each for each in held if (each.attempt, each.step) == (newest.attempt, newest.step)]
+        parts = [
+            each
+            for each in parts
+            if each.superseded == newest.superseded and (each in found or not each.tags)
+        ]
+        return list({each.name: each for each in parts}.values())
     known = ", ".join(" ".join([f"step {each.step}", *map("({})".format, each.tags)]) for each in held[-20:])
     raise CheckpointNotFoundError(
         f"run {run_id} has no {describe_which(which)} in the store {store}. It has: {known or 'none'}. "
         "The checkpoints= argument decides which ones are uploaded."
     )
+
+
+def chase(find: Callable[[], T], fetch: Callable[[T], object], identity: Callable[[T], object]) -> T:
+    """Fetch what `find` gives. A running job may replace that meanwhile, and then its successor is fetched."""
+    found = find()
+    for _ in range(_MAX_CHASES):
+        try:
+            fetch(found)
+            return found
+        except Exception:
+            failed, found = found, find()
+            if identity(found) == identity(failed):
+                raise
+    fetch(found)
+    return found
 
 
 def copy_snapshot(store: Store, snapshot: Snapshot, draft: Path) -> None:

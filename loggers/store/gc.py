@@ -12,6 +12,7 @@ from typing import NoReturn
 from loggers._util import notices
 from loggers.errors import ArgumentError, FormatError, suggest
 from loggers.journal.lineage import histories
+from loggers.journal.origins import fork_points
 from loggers.store import layout
 from loggers.store.files import Entry
 from loggers.store.layout import Snapshot
@@ -24,7 +25,7 @@ _DRAFT = re.compile(r"[0-9a-f]{32}\.part")
 
 @dataclass(frozen=True)
 class Retention:
-    """Which checkpoints of each run stay. With neither count, all do; `last` and `best` always do."""
+    """Which checkpoints of each run stay. With neither count, all do; `last`, `best` and `healthy` always do."""
 
     last: int | None = None
     best: int | None = None
@@ -95,19 +96,31 @@ def collect(store: Store, keep: Retention, *, run: str | None = None, dry_run: b
         files.delete(snapshot.path)
     with Lease(files, "delete", (entry.name for entry in blobs)) as lease:
         now = lease.now()
-        # In this order: a writer stores its snapshot before it gives up its lease.
-        spared = announced(files, "write", now)
-        spared |= _blobs_of(store._snapshots.load(None, _refuse))
+        freed = _free_unused(store, lease, (entry.name for entry in blobs))
         drafts = [entry for entry in files.list(layout.DRAFTS) if _DRAFT.fullmatch(entry.name)]
-        collected = Collected(
-            dropped,
-            [entry for entry in blobs if entry.name not in spared],
-            [entry for entry in (*drafts, *leases(files)) if is_expired(entry, now)],
-        )
-        for entry in (*collected.blobs, *collected.leftovers):
+        leftovers = [entry for entry in (*drafts, *leases(files)) if is_expired(entry, now)]
+        for entry in leftovers:
             lease.keep_alive()
             files.delete(entry.path)
-    return collected
+    return Collected(dropped, [entry for entry in blobs if entry.name in freed], leftovers)
+
+
+def discard(store: Store, snapshot: Snapshot) -> None:
+    """Remove one checkpoint, and the bytes that no other has, unless a fork starts from it."""
+    if (snapshot.run, snapshot.step) not in fork_points(store.attempts()):
+        store._files.delete(snapshot.path)
+        with Lease(store._files, "delete", snapshot.blobs) as lease:
+            _free_unused(store, lease, snapshot.blobs)
+
+
+def _free_unused(store: Store, lease: Lease, blobs: Iterable[str]) -> set[str]:
+    # In this order: a writer stores its snapshot before it gives up its lease.
+    unused = set(blobs) - announced(store._files, "write", lease.now())
+    unused -= _blobs_of(store._snapshots.load(None, _refuse))
+    for sha256 in sorted(unused):
+        lease.keep_alive()
+        store._files.delete(layout.blob_path(sha256))
+    return unused
 
 
 def _checkpoints_by_run(

@@ -87,13 +87,13 @@ class Snapshot(msgspec.Struct, kw_only=True):
     """A file's blob. For a folder it is a digest over `members`, and no blob."""
     members: list[Member] | None = None
     tags: list[str] = []
-    """`last` and `best`. `Store.snapshots` leaves each on the one snapshot that it stands for now."""
+    """`last`, `best`, `healthy`, `broken`. `Store.snapshots` leaves each on the checkpoint it stands for now."""
     metrics: dict[str, float] = {}
     metadata: dict[str, Any] = {}
     attempt: str = ""
     """The uid of the attempt that logged it; empty in format 1."""
     seq: int = 0
-    """Orders it within that attempt."""
+    """Orders the checkpoints that this attempt logged; 0 for other files."""
     superseded: bool = False
     """Set by `Store.snapshots`: a resume went back to before it."""
 

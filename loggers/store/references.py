@@ -1,4 +1,4 @@
-"""`store://RUN[:last|best|STEP][?store=URL]`, accepted wherever a checkpoint's path is."""
+"""`store://RUN[:last|best|healthy|STEP][?store=URL]`, accepted wherever a checkpoint's path is."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from loggers.errors import ArgumentError
 from loggers.journal.locks import Lock
 from loggers.store.download import (
     Which,
+    chase,
     copy_snapshot,
     download,
     file_name,
@@ -50,8 +51,18 @@ def find_reference(text: str) -> tuple[Store, Snapshot]:
 
 def fetch_reference(text: str) -> Path:
     """A checked local copy. It is cached by content, so the ranks of one machine share it."""
-    store, snapshot = find_reference(text)
-    target = user_folder("cache") / "checkpoints" / snapshot.sha256 / file_name(snapshot.name)
+    _, snapshot = chase(
+        lambda: find_reference(text), lambda found: _cache(*found), lambda found: found[1].path
+    )
+    return _cached(snapshot)
+
+
+def _cached(snapshot: Snapshot) -> Path:
+    return user_folder("cache") / "checkpoints" / snapshot.sha256 / file_name(snapshot.name)
+
+
+def _cache(store: Store, snapshot: Snapshot) -> None:
+    target = _cached(snapshot)
     target.parent.mkdir(parents=True, exist_ok=True)
     lock = Lock(target.with_name(".lock"))
     lock.acquire(timeout=math.inf)  # one rank downloads; the kernel frees the lock if it dies
@@ -63,4 +74,3 @@ def fetch_reference(text: str) -> Path:
             download(fetch, target, snapshot.sha256, snapshot.size, progress=True)
     finally:
         lock.release()
-    return target

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,21 +31,30 @@ from loggers.journal import codec
 from loggers.journal.packing import Packer
 from loggers.journal.reader import is_training_row
 from loggers.store import layout
-from loggers.store.blobs import add_metrics, list_members, put_snapshot
+from loggers.store.blobs import amend, list_members, put_snapshot
 from loggers.store.files import Files
 from loggers.store.layout import Attempt, Snapshot
 from loggers.store.mirror import segment_numbers
 
 SEGMENT_BYTES = 128 << 10
 """A bucket cannot append, so the newest segment is rewritten until it has this size."""
+_MAX_SCORED_STEPS = 1000
 _CHECKPOINT_FACTS = {"epoch", "tags", "metrics"}
 
 
 class AttemptWriter:
-    """Continues from what the store holds, so that events can be given again after a failure."""
+    """Continues from what the store holds, so that events can be given again after a failure.
+
+    `upload`, `tag` and `heartbeat` may run beside `write`.
+    """
 
     def __init__(self, files: Files, attempt: Attempt) -> None:
         self._files = files
+        self._rewriting = threading.RLock()
+        self._scores: dict[int, dict[str, float]] = {}
+        """By step, for a checkpoint whose upload ends after its validation has been written."""
+        prefix = f"{layout.SNAPSHOTS}/{attempt.run}"
+        self._saved_steps = {entry.name.partition("-")[0] for entry in files.list(prefix)}
         try:
             self._attempt = layout.decode(files.read(attempt.path), Attempt, attempt.path)
         except FileNotFoundError:
@@ -74,25 +86,64 @@ class AttemptWriter:
             self._tail, self._seq = self._tail + lines, new[-1].seq
             self._files.write(self._attempt.segment(self._segment), self._tail)
             self._tail_is_known = True
+        with self._rewriting:
+            self._add_to_summary(events)
+
+    def _add_to_summary(self, events: Sequence[Event]) -> None:
         # A copy, since after a failure the same events must count as new.
         attempt = msgspec.structs.replace(self._attempt, last_values=dict(self._attempt.last_values))
         measured = {}
         for event in events:
             if event.seq >= attempt.seq:
                 _summarize(attempt, event)
-                if (
-                    isinstance(event, Scalars | Checkpoint | Artifact)
-                    and event.step == attempt.checkpoint_step
+                if isinstance(event, Scalars | Checkpoint | Artifact) and (
+                    event.step == attempt.checkpoint_step
+                    or self._has_snapshot_at(event.step)
+                    or getattr(event, "mode", "train") not in ("train", "system")
                 ):
                     measured[event.step] = _values_at(attempt, event.step)
         for step, metrics in measured.items():
-            self._complete_checkpoints(attempt, step, metrics)
+            self._scores[step] = self._scores.pop(step, {}) | metrics
+            if self._has_snapshot_at(step):
+                self._complete_checkpoints(attempt, step, metrics)
+        for step in list(self._scores)[:-_MAX_SCORED_STEPS]:
+            del self._scores[step]
         self._attempt = attempt
         self._save()
 
+    def upload(self, checkpoint: Checkpoint) -> None:
+        self._put(checkpoint)
+        with self._rewriting:
+            step = checkpoint.step
+            self._complete_checkpoints(
+                self._attempt, step, self._scores.get(step, {}) | _values_at(self._attempt, step)
+            )
+
+    def tag(self, checkpoint: Checkpoint, tags: Sequence[str]) -> None:
+        with self._rewriting:
+            amend(self._files, self.snapshot_of(checkpoint), tags=tags)
+
+    def snapshot_of(self, checkpoint: Checkpoint) -> Snapshot:
+        """The record of an upload. Raises `FileNotFoundError` if the store has none."""
+        path = _identify(self._attempt, checkpoint, checkpoint.sha256, checkpoint.size).path
+        return layout.decode(self._files.read(path), Snapshot, path)
+
+    def heartbeat(self) -> None:
+        with self._rewriting:
+            self._attempt.heard = time.time()
+            self._save()
+
     def close(self, status: Status, error: str = "") -> None:
-        self._attempt.status, self._attempt.error = status, error
-        self._save()
+        with self._rewriting:
+            self._attempt.status, self._attempt.error = status, error
+            self._save()
+
+    def _has_snapshot_at(self, step: int) -> bool:
+        return f"{step:09d}" in self._saved_steps
+
+    def _put(self, event: Checkpoint | Artifact) -> None:
+        put_snapshot(self._files, _describe(self._attempt, event), Path(event.file))
+        self._saved_steps.add(f"{event.step:09d}")
 
     def _save(self) -> None:
         self._files.write(self._attempt.path, layout.encode(self._attempt))
@@ -113,7 +164,8 @@ class AttemptWriter:
             )  # steps are trained twice
             is_news = repr(snapshot.metrics | metrics) != repr(snapshot.metrics)  # NaN is unequal to itself
             if is_ours and is_news and snapshot.kind == "checkpoint":
-                add_metrics(self._files, snapshot, metrics)
+                with contextlib.suppress(FileNotFoundError):
+                    amend(self._files, snapshot, metrics=metrics)
 
     def _store_file_of(self, event: Event) -> Event:
         """Upload the file that the event names, if any, and return the event as the records keep it."""
@@ -123,27 +175,30 @@ class AttemptWriter:
                 sha256 = hashlib.sha256(data).hexdigest()
                 self._files.write(layout.image_path(self._attempt.run, sha256), data)
                 return msgspec.structs.replace(event, file=f"media/{sha256}.png")
-            case Checkpoint() | Artifact():
-                put_snapshot(self._files, _describe(self._attempt, event), Path(event.file))
+            case Checkpoint() | Artifact() if event.file:
+                self._put(event)
                 return msgspec.structs.replace(event, file="")
         return event
 
 
-def _describe(attempt: Attempt, event: Checkpoint | Artifact) -> Snapshot:
-    source = Path(event.file)
-    members = list_members(source) if source.is_dir() else None
-    snapshot = Snapshot(
+def _identify(attempt: Attempt, event: Checkpoint | Artifact, sha256: str, size: int) -> Snapshot:
+    return Snapshot(
         run=attempt.run,
         name=event.name,
         kind="checkpoint",
         step=event.step,
         time=event.time,
-        size=size_of(source),
-        sha256=getattr(event, "sha256", "") or digest_path(source),
-        members=members,
+        size=size,
+        sha256=sha256,
         attempt=attempt.uid,
-        seq=event.seq,
+        seq=event.seq if isinstance(event, Checkpoint) else 0,
     )
+
+
+def _describe(attempt: Attempt, event: Checkpoint | Artifact) -> Snapshot:
+    source = Path(event.file)
+    snapshot = _identify(attempt, event, getattr(event, "sha256", "") or digest_path(source), size_of(source))
+    snapshot.members = list_members(source) if source.is_dir() else None
     if isinstance(event, Checkpoint):
         snapshot.epoch, snapshot.tags, snapshot.metrics = event.epoch, event.tags, event.metrics
     else:

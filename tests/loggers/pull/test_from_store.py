@@ -141,7 +141,7 @@ def test_a_terminal_shows_progress(run, monkeypatch, capsys):
     ("arguments", "error", "message"),
     [
         ({"run": "alpha", "which": 9}, FileNotFoundError, r"step 1 \(best\), step 2, step 3 \(last\)"),
-        ({"run": "alpha", "which": "lats"}, ArgumentError, "'last', 'best' or a step"),
+        ({"run": "alpha", "which": "lats"}, ArgumentError, "'best', 'healthy' or a step"),
         ({"run": "alpah"}, RunNotFoundError, "Did you mean 'alpha'"),
         ({"run": "alpha", "store": "nowhere"}, RunNotFoundError, "not a folder .* no store at"),
         ({"run": "alpha", "source": "wandb"}, RunNotFoundError, "only the store"),
