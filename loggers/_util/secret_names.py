@@ -13,7 +13,7 @@ import re
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # Matched at a word's end, since names are also written in one piece: `PGPASSWORD`.
 _PASSWORD = re.compile(r"pass(word|wd|phrase)s?$")
-_SECRET_WORD = re.compile(r"(secret|credential|(api|access|secret)key)s?$|(access|api|auth)token$")
+_SECRET_WORD = re.compile(r"(secret|credential|webhook|(api|access|secret)key)s?$|(access|api|auth)token$")
 
 
 def _words(text: str) -> frozenset[str]:

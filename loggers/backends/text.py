@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from loggers._util import layer_tags
 from loggers._util.notices import for_terminal
 from loggers.backends.base import Backend, Context
 from loggers.backends.console import ConsoleLines
@@ -53,7 +54,7 @@ class TextBackend(Backend, kw_only=True):
         for event in events:
             match event:
                 case Scalars():
-                    if event.mode != "system":
+                    if event.mode != "system" and (event.mode != layer_tags.MODE or event.samples):
                         self._show_row(event)
                         records.append(_record(event, self.by_epoch))
                 case Text():

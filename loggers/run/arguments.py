@@ -51,10 +51,13 @@ def run_tags(given: Mapping[str, Any] | None, masked: list[str] | None = None) -
     return {key: str(value) for key, value in tags.items()}
 
 
-def name_backends(backends: Iterable[str | Backend] | str | Backend) -> dict[str, Backend]:
+def name_backends(
+    backends: Iterable[str | Backend] | str | Backend, more: Iterable[Backend] = ()
+) -> dict[str, Backend]:
     """Each backend under its destination's name. A second of one kind becomes `<kind>-2`."""
     named: dict[str, Backend] = {}
-    for given in [backends] if isinstance(backends, str) or not isinstance(backends, Iterable) else backends:
+    listed = [backends] if isinstance(backends, str) or not isinstance(backends, Iterable) else backends
+    for given in (*listed, *more):
         if not isinstance(given, str | Backend):
             raise ArgumentError(f"backends must be names or Backend objects, not {given!r}")
         backend = configure(backend_class(given), {}) if isinstance(given, str) else given
@@ -72,7 +75,7 @@ def name_backends(backends: Iterable[str | Backend] | str | Backend) -> dict[str
 
 
 def needs_courier(backend: Backend, delivery: str) -> bool:
-    if backend.in_process or backend.runs_inline or delivery == "inline":
+    if backend.in_process or backend.runs_inline or (delivery == "inline" and kind_of(backend) != "webhook"):
         return False
     cls = type(backend)
     if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__:

@@ -77,7 +77,7 @@ class Attachment(Run):
         scratch: str | None,
     ) -> None:
         self._beginning, self._scratch = beginning, scratch
-        super().__init__(beginning.folder.work_dir, backends, timeout=timeout, provenance=False)
+        super().__init__(beginning.folder.work_dir, backends, timeout=timeout, provenance=False, alerts=False)
         self._decide(must=True)
         self._continuation = None
         self.id = self.id and run_id
@@ -136,7 +136,7 @@ def _find(run: StrPath | Mapping[str, Any]) -> tuple[History[Any], Line[Any], Or
 def _restored(recorded: Iterable[Destination], store: Store | None, trust: bool) -> list[Backend]:
     backends: list[Backend] = [] if store is None else [StoreBackend(store=store.url, checkpoints=None)]
     for destination in recorded:
-        if store is not None and destination.backend == "store":
+        if destination.backend == "webhook" or (store is not None and destination.backend == "store"):
             continue
         try:
             check_installed(backend := restore_backend(destination, trust=trust))

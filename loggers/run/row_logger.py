@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
@@ -16,6 +17,7 @@ from loggers.events import Event, Scalars, Text
 from loggers.journal.codec import encode_finite
 from loggers.journal.packing import WIDEST_PLAIN_ROW, PackedValues
 from loggers.run.calls import Gate, first_names, logging_call
+from loggers.run.layers import LayerWatch, WatchOptions, is_model
 from loggers.run.overwrites import Overwrites, Track
 from loggers.run.rows import RowMaker, check_name, is_all_evaluation
 from loggers.run.session import Session
@@ -53,6 +55,8 @@ class RowLogger(Gate):
         self._session: Session | None = None
         self._rows = RowMaker(self.drops)
         self._watcher = Watcher(self.drops)
+        self.layer_watch = LayerWatch(self.drops, _weakly(self._logged_step), _weakly(self._end_streak))
+        """For integrations: it measures the models that are watched."""
         self._overwrites = Overwrites(self.drops)
         self._streak: _Streak | None = None
         self._newest: dict[str, Scalars] = {}
@@ -72,12 +76,26 @@ class RowLogger(Gate):
         if self._session:
             self._session.step = step
 
-    def watch(self, optimizer: Any, name: str | None = None) -> None:
-        """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too."""
+    def watch(self, optimizer: Any, name: str | None = None, **options: Any) -> None:
+        """Record the LR and momentum of each `optimizer.step()` with the next training row. Takes a dict too.
+
+        Given a model, record each layer's gradient norm, weight norm and update-to-weight ratio. Call it on every
+        rank. Its options are `interval=10`, `update_ratio=True` and `to_trackers=False`.
+        """
+        if is_model(optimizer):
+            checked = WatchOptions.of(options)
+            if self.closed:
+                self.drops.once.warn("watch", "the model is not watched: the run is closed")
+            else:
+                self.layer_watch.start(checked)
+                self.layer_watch.watch(optimizer, name)
+            return
+        if options:
+            raise ArgumentError(f"watch takes {', '.join(options)} only with a model")
         optimizers = optimizer.items() if isinstance(optimizer, Mapping) else [(name, optimizer)]
         for key, each in optimizers:
             if not is_optimizer(each):
-                raise ArgumentError(f"watch takes a torch optimizer, not a {type(each).__name__}")
+                raise ArgumentError(f"watch takes a torch optimizer or a model, not a {type(each).__name__}")
             if self._is_writing or self._opener:  # a task that may yet write must not miss its first step
                 self._watcher.watch(each, key)
                 self._rows.watched_tags |= {"learning_rate", "momentum"}
@@ -247,8 +265,20 @@ class RowLogger(Gate):
                 self._same_step.append(before)
             self._newest[event.mode] = event
             if event.mode == "train":
+                if self.layer_watch.pending:
+                    self._log_layers(event)
                 session.step = event.step
         session.record(event, transfer)
+
+    def _log_layers(self, before: Scalars | None) -> None:
+        for row, transfer in self.layer_watch.take(before):
+            if self._session is not None:
+                self._session.record(row, transfer)
+
+    def _logged_step(self) -> int | None:
+        if self._is_writing and self._session is not None:
+            return self._session.step
+        return None if self._opener is None else 0
 
     def _new_row(self, names: Collection[Any], step: Any, mode: Any, epoch: Any, samples: Any) -> Scalars:
         self._end_streak()
@@ -290,3 +320,9 @@ class RowLogger(Gate):
         self._watcher.pending.clear()
         super()._catch_up(early)
         self._watcher.pending.extend(later)
+
+
+def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
+    """torch's global hooks must not keep an abandoned run open."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (alive := reference()) and alive()

@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 from loggers._util import notices
 from loggers._util.jsonable import clean
+from loggers.alerts.settings import AlertsArgument, read_settings, webhook_of
 from loggers.backends.base import Backend
 from loggers.errors import ArgumentError
 from loggers.events import (
@@ -57,6 +58,7 @@ class Run(RowLogger):
         system_metrics: True, or the seconds between samples of CPU, memory and GPU use.
         delivery: "process", or "inline" to write to every backend from this process, without retries.
         stop_signals: signals that only set `should_stop`. True means SIGTERM, SIGUSR1 and SIGUSR2.
+        alerts: False for none, or a dict of `spikes`, `stall` and `webhook`; on unless `HOOKLINE_ALERTS` is 0.
 
     On ranks other than 0, nothing is written and `id` and `path` are None.
     """
@@ -76,8 +78,10 @@ class Run(RowLogger):
         system_metrics: bool | float = False,
         delivery: str | None = None,
         stop_signals: SignalsArgument = None,
+        alerts: AlertsArgument = None,
     ) -> None:
-        named, mode = arguments.name_backends(backends), arguments.delivery_mode(delivery)
+        alerting, mode = read_settings(alerts), arguments.delivery_mode(delivery)
+        named = arguments.name_backends(backends, webhook_of(alerting))
         couriered = {key: each for key, each in named.items() if arguments.needs_courier(each, mode)}
         seconds = arguments.delivery_timeout(timeout)
         plain_config, folder = PlainConfig(config), Path(os.path.abspath(work_dir))
@@ -90,7 +94,7 @@ class Run(RowLogger):
             recorded = {key: each for key, each in named.items() if not each.in_process}
             writer = open_journal(beginning, labels, recorded)
             in_process = {key: each for key, each in named.items() if key not in couriered}
-            run._session = session = Session(writer, in_process, couriered, seconds, interval)
+            run._session = session = Session(writer, in_process, couriered, seconds, interval, alerting)
             run._id, run._path = writer.start.run, writer.folder.path
             run._is_writing, run.drops.journal = True, session.record
             if origin := writer.start.origin:
@@ -297,6 +301,7 @@ class Run(RowLogger):
 
     def _end(self, status: Status, error: BaseException | None) -> None:
         self._decide(must=True)
+        self.layer_watch.stop()
         was_writing, self.closed = self._is_writing, True
         self._is_writing = False
         self._end_streak()
@@ -304,6 +309,7 @@ class Run(RowLogger):
         self._watcher.stop()
         if self._session is not None and was_writing:
             self._log_schedules(self._watcher.take_rest(self.step), None)
+            self._log_layers(None)
             self.drops.flush()
             if self._provenance:
                 self._provenance.wait()

@@ -15,6 +15,8 @@ from msgspec.structs import replace
 
 from loggers._util import notices
 from loggers._util.digest import size_of
+from loggers.alerts.monitor import Monitor
+from loggers.alerts.settings import Settings
 from loggers.backends.base import Backend
 from loggers.courier.supervisor import Supervisor, assignment_for
 from loggers.delivery.backlog import backlog
@@ -42,6 +44,7 @@ class Session:
         couriered: Mapping[str, Backend],
         timeout: float,
         system_interval: float | None,
+        alerts: Settings | None = None,
     ) -> None:
         self.folder = writer.folder
         self.start = writer.start
@@ -69,6 +72,7 @@ class Session:
             self._supervisor = Supervisor(
                 self.folder, assignments, attempt, timeout, system_interval, self._sample
             )
+        self._monitor = Monitor(self.folder, self.start, alerts) if alerts else None
         self._timer = threading.Thread(target=self._do_chores, name="hookline-timer", daemon=True)
         self._timer.start()
 
@@ -163,10 +167,13 @@ class Session:
         seen = paused = synced = self.writer.seq
         ticks, has_trackers = 0, self._supervisor or self._has_inline_trackers
         while not self._closed.wait(_TICK_SECONDS):
+            if self._monitor:
+                self._monitor.look()
             with self._turn() as is_open:
                 if not is_open:
                     return
                 self._land(wait=False)
+                self._write_alerts()
                 if self.writer.recover() and paused != seen == self.writer.seq and has_trackers:
                     self._write(Pause(time=time.time()))
                     paused = self.writer.seq
@@ -177,6 +184,13 @@ class Session:
                 self._fsync()
             if not self._supervisor:  # a courier sweeps by itself
                 self._cleaner.sweep()
+
+    def _write_alerts(self) -> None:
+        while self._monitor and self._monitor.new:
+            if (alert := self._monitor.new.popleft()).kind != "stall":
+                self.writer.append(alert)
+            for destination in self._in_process.values():
+                destination.deliver(alert)
 
     def _fsync(self) -> None:
         try:
@@ -193,6 +207,10 @@ class Session:
             self._land(wait=True)
             self._closed.set()
         self._timer.join()
+        if self._monitor:
+            self._monitor.finish()
+            self._write_alerts()
+            end.alerts = self._monitor.count
         try:
             self.writer.close(end)
         except OSError as error:

@@ -1,0 +1,38 @@
+"""Which of a row's values are losses and norms, going by their names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from loggers._util import layer_tags
+from loggers._util.direction import has_word
+
+Role = Literal["loss", "grad", "weight"]
+_MAX_LOSSES = 8
+_WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total")
+_ABOUT_A_LOSS = ("scale", "scaler", "weight", "coef", "lambda", "best", "min", "std", "var", "count", "nan")
+_NORMS: dict[Role, tuple[str, ...]] = {
+    "grad": ("grad norm", "gradient norm", "gradnorm", "gnorm"),
+    "weight": ("weight norm", "param norm", "parameter norm"),
+}
+
+
+def roles_in(mode: str, names: Sequence[str]) -> dict[str, Role]:
+    """Parts of a loss and norms of single layers are left out: each curve adds its own false alarms."""
+    if mode == "system":
+        return {}
+    if mode == layer_tags.MODE:
+        return {layer_tags.TOTALS[role]: role for role in _NORMS if layer_tags.TOTALS[role] in names}
+    losses = [name for name in names if "loss" in name.lower()]
+    losses = [name for name in losses if name.lower() in _WHOLE_LOSS] or [
+        name
+        for name in losses[:100]
+        if has_word(name, ["loss", "losses"]) and not has_word(name, _ABOUT_A_LOSS)
+    ]
+    roles: dict[str, Role] = dict.fromkeys(losses[:_MAX_LOSSES], "loss")
+    norms = sorted((name for name in names if "norm" in name.lower() and name not in roles), key=len)[:100]
+    for role, words in _NORMS.items() if mode == "train" else ():
+        if name := next((name for name in norms if has_word(name, words)), ""):
+            roles[name] = role
+    return roles

@@ -1,0 +1,87 @@
+"""Follows one attempt's journal, from a thread of the trainer that is not the training thread."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from loggers._util import notices
+from loggers.alerts.detector import Detector
+from loggers.alerts.settings import Settings
+from loggers.alerts.watchdog import Watchdog
+from loggers.alerts.wording import CONSOLE_PREFIX, completed
+from loggers.events import Alert, Checkpoint, Event, Scalars, Start
+from loggers.journal.folder import RunFolder
+from loggers.journal.packing import PackedRow
+from loggers.journal.reader import read_chunk
+
+_CHUNK_BYTES = 32 << 10
+"""Under a millisecond of work, after which the training thread gets the GIL back."""
+_MAX_CHECKPOINTS = 1000
+
+
+class Monitor:
+    """Never raises. The caller serialises calls."""
+
+    def __init__(self, folder: RunFolder, start: Start, settings: Settings) -> None:
+        self.count = 0
+        self.new: deque[Alert] = deque()
+        """For the caller to take. A stall is in the journal already; the others have yet to be written."""
+        self._journal = folder.journal(start.attempt)
+        self._start = start
+        self._offset = 0
+        self._detector = Detector(settings.spikes)
+        self._checkpoints: deque[Checkpoint] = deque(maxlen=_MAX_CHECKPOINTS)
+        self._once = notices.Once()
+        self._watchdog = Watchdog(folder, start.attempt, settings.stall)
+        if settings.stall not in (None, math.inf):
+            self._watchdog.start()
+
+    def look(self) -> None:
+        self._watchdog.start()  # only now, so that a short run never pays for it
+        self._read(is_final=False)
+
+    def finish(self) -> None:
+        self._watchdog.stop()
+        self._read(is_final=True)
+
+    def _read(self, *, is_final: bool) -> None:
+        try:
+            size = self._journal.stat().st_size
+            while self._offset < size:
+                chunk = read_chunk(self._journal, self._offset, _CHUNK_BYTES, unpack=False)
+                if chunk.end == self._offset:
+                    break
+                self._offset = chunk.end
+                self._see(sorted([*chunk.events, *chunk.packed], key=_seq) if chunk.packed else chunk.events)
+                if not is_final:
+                    time.sleep(0)
+            for alert in self._detector.take(is_final=is_final):
+                alert = completed(alert, self._start, self._checkpoints)
+                alert.time = time.time()
+                self._add(alert)
+                notices.warn(CONSOLE_PREFIX + alert.message)
+        except FileNotFoundError:
+            pass  # the run's folder was removed, so there is nowhere to keep an alert either
+        except Exception as error:
+            self._once.warn("read", f"alerts may be missed: {notices.describe(error)}")
+
+    def _see(self, events: Sequence[Event | PackedRow]) -> None:
+        see = self._detector.see
+        for event in events:
+            if isinstance(event, (Scalars, PackedRow)):
+                see(event)
+            elif isinstance(event, Checkpoint):
+                self._checkpoints.append(event)
+            elif isinstance(event, Alert) and event.kind == "stall":
+                self._add(event)
+
+    def _add(self, alert: Alert) -> None:
+        self.count += 1
+        self.new.append(alert)
+
+
+def _seq(event: Event | PackedRow) -> int:
+    return event.row.seq if isinstance(event, PackedRow) else event.seq
