@@ -100,7 +100,7 @@ export async function showResponse(listing) {
   try {
     const response = await getResponse(
       parameters,
-      listing.runs.map((run) => run.revision),
+      listing.runs.map((run) => run.indexed && run.revision),
     );
     const [library, size] = [await plotly(), plot.parentNode.getBoundingClientRect()];
     if (drawn?.response !== response || drawn.width !== size.width)

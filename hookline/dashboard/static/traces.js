@@ -45,18 +45,23 @@ function layers({ curve, colour, pattern }, crowded) {
   ];
 }
 
-/** Where a fork leaves its trunk: the first point of its own curve. */
+/** Where a fork leaves its trunk, on its own line. */
 function branchPoints({ entry, curve, colour }) {
   const { x, y } = mainLine(curve);
-  const isInView = !curve.run && entry.marks.forks.some((fork) => x[0] <= fork && fork < x[1]);
-  return (
-    isInView && {
-      x: [x[0]],
-      y: [y[0]],
-      mode: "markers",
-      marker: { color: colour, size: 8, symbol: "diamond" },
-    }
-  );
+  const forks = curve.run ? [] : entry.marks.forks.filter((fork) => x[0] <= fork && fork <= x.at(-1));
+  const height = (fork) => {
+    const at = x.findLastIndex((own) => own <= fork);
+    if (x[at] === fork) return y[at];
+    return y[at] === null || y[at + 1] === null
+      ? null
+      : y[at] + ((y[at + 1] - y[at]) * (fork - x[at])) / (x[at + 1] - x[at]);
+  };
+  return {
+    x: forks,
+    y: forks.map(height),
+    mode: "markers",
+    marker: { color: colour, size: 8, symbol: "diamond" },
+  };
 }
 
 // These marks are placed on a second, hidden axis from 0 to 1, so that they do not stretch the first.

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from loggers import Run
 from loggers.charts import plot_runs
-from loggers.events import End
+from loggers.events import End, Plan
 from tests.support.dashboards import dashboard
 from tests.support.pages import panel, point_at, position, query_of, traces, values, wait_for_plots
 from tests.support.written_runs import STARTED, cosine, open_run, row, training, write_run
@@ -159,6 +159,22 @@ def test_a_live_run_appears_grows_and_shows_its_plan_until_it_ends(page, visit):
     writer.close(End(status="interrupted"))
     wait_for_plots(page, "plot.data[0].x.at(-1) === 120", ["learning_rate"])
     expect(page.locator("#runs .status")).to_have_text("interrupted")
+
+
+def test_each_param_group_has_its_plan_and_whole_epochs_line_up_with_batches(page, visit):
+    groups = {f"learning_rate/group_{number}": number + 1.0 for number in range(12)}
+    writer = open_run("work", "batches")
+    writer.append(
+        Plan(total_steps=40, steps=[1, 40], schedule={tag: [rate, 0] for tag, rate in groups.items()})
+    )
+    for step in range(1, 21):
+        writer.append(row(step, schedule=groups, epoch=(step - 1) // 10, loss=step))
+    write_run("work", "epochs", [row(epoch, epoch=epoch, loss=10 * (epoch + 1)) for epoch in range(2)])
+    visit("?runs=batches,epochs&axis=epoch&at=1")
+    plans = [trace for trace in traces(page, "learning_rate", 12) if trace.get("opacity")]
+    assert [plan["y"] for plan in plans] == [[rate, 0] for rate in groups.values()]
+    expect(values(page, "train/loss").and_(page.locator(":not(.aside)"))).to_have_text(["10", "10"])
+    writer.close(End(status="finished"))
 
 
 def test_users_text_stays_text_and_media_and_snapshots_can_be_had(page, visit):
