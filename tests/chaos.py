@@ -28,11 +28,14 @@ from tests.support.readback import (
     wandb_points,
 )
 from tests.support.trainer import Trainer, hookline, is_gone, kill
+from tests.support.trainer_script import WIDE_NAMES
 from tests.support.wandb_server import WandbStandIn
 
 ENDINGS = ["kill trainer", "kill both", "sigterm", "exception"]
 FAULTS = ["kill courier", "kill courier", "outage", "lost reply", "recovery"]
 STATUS = {"finish": "FINISHED", "exception": "FAILED"}
+WIDE_EVERY = 7
+"""At such steps the row is wide, with the loss under 70 more names."""
 
 
 class Round:
@@ -53,7 +56,15 @@ class Round:
     def play(self, stack):
         resume, attempts, trainers = None, self.random.randint(1, 3), []
         for attempt in range(1, attempts + 1):
-            trainer = Trainer(self.work_dir, self.backends, self.env, resume=resume, seconds=0.02, timeout=5)
+            trainer = Trainer(
+                self.work_dir,
+                self.backends,
+                self.env,
+                resume=resume,
+                seconds=0.02,
+                timeout=5,
+                wide_every=WIDE_EVERY,
+            )
             trainers.append(stack.enter_context(trainer))
             first = resume["step"] if resume else 0
             trainer.reach(first + 10)
@@ -104,9 +115,13 @@ class Round:
         # A kill can fall between the journal's write and the trainer's report of it.
         assert journal[: len(self.expected)] == sorted(self.expected.items())
         assert len(journal) - len(self.expected) <= 1
-        assert tensorboard_view(self.work_dir / "tf_logs")["train/loss"] == journal
+        wide = [point for point in journal if point[0] % WIDE_EVERY == 0]
+        wanted = {"train/loss": journal} | {f"train/{name}": wide for name in WIDE_NAMES}
+        in_tensorboard = tensorboard_view(self.work_dir / "tf_logs")
+        assert {tag: in_tensorboard[tag] for tag in wanted} == wanted
         mirror = Store(self.backends["store"]["store"]).mirror(record.id, self.work_dir.parent / "mirror")
-        assert RunRecord(RunFolder(mirror)).scalars("train/loss") == record.scalars("train/loss")
+        for read in (record, RunRecord(RunFolder(mirror))):
+            assert {tag: list(zip(*read.scalars(tag), strict=True)) for tag in wanted} == wanted
         (mlflow_run,) = mlflow_runs(client, record.id)
         assert mlflow_run.info.status == STATUS.get(self.ending, "KILLED")
         entry = json.loads(mlflow_run.data.tags["hookline.checkpoint.last"])
@@ -123,9 +138,10 @@ class Round:
             "mlflow": mlflow_points(client, mlflow_run.info.run_id),
             "wandb": in_wandb,
         }.items():
-            counts = Counter(points["train/loss"])  # these two keep abandoned tails as well
-            assert not [point for point in journal if point not in counts], f"{name} lost points"
-            assert max(counts.values()) == 1, f"{name} has doubles"
+            for tag, logged in wanted.items():
+                counts = Counter(points[tag])  # these two keep abandoned tails as well
+                assert not [point for point in logged if point not in counts], f"{name} lost points of {tag}"
+                assert max(counts.values()) == 1, f"{name} has doubles of {tag}"
         self.tally["steps checked"] += len(journal)
 
 

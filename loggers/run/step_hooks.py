@@ -57,12 +57,23 @@ def listen(optimizer: Any, listener: StepListener) -> contextlib.ExitStack:
     with contextlib.ExitStack() as undo:
         # `Optimizer.__init__` makes the table of hooks, and marks the `step` that calls them.
         if hasattr(optimizer, "_optimizer_step_pre_hooks") and hasattr(type(optimizer).step, "hooked"):
-            undo.callback(optimizer.register_step_pre_hook(listener.before_step).remove)
-            undo.callback(optimizer.register_step_post_hook(listener.after_step).remove)
+            undo.callback(optimizer.register_step_pre_hook(_untraced(listener.before_step)).remove)
+            undo.callback(optimizer.register_step_post_hook(_untraced(listener.after_step)).remove)
         else:
             undo.callback(_wrap_step(optimizer, listener))
         undo.callback(_scaler_steps.listen(optimizer, listener))
         return undo.pop_all()
+
+
+def _untraced(hook: Callable[[], None]) -> Callable[..., None]:
+    """`torch.compile` would trace into the hook, and compile the optimizer again for each state of the watcher."""
+    compiler = sys.modules["torch"].compiler
+    opaque, is_compiling = compiler.disable(hook), compiler.is_compiling
+
+    def call(*_: Any) -> None:
+        (opaque if is_compiling() else hook)()
+
+    return call
 
 
 def _wrap_step(optimizer: Any, listener: StepListener) -> Callable[[], None]:

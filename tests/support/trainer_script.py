@@ -13,8 +13,20 @@ from pathlib import Path
 from loggers import Run
 from loggers.backends.registry import backend_class, configure
 
+WIDE_NAMES = [f"wide/{index}" for index in range(70)]
 
-def train(work_dir, backends, resume=None, pause_at=None, save_every=10, workers=0, seconds=0.0, **options):
+
+def train(
+    work_dir,
+    backends,
+    resume=None,
+    pause_at=None,
+    save_every=10,
+    workers=0,
+    seconds=0.0,
+    wide_every=0,
+    **options,
+):
     configured = [configure(backend_class(name), settings) for name, settings in backends.items()]
     with Run(work_dir, configured, resume=resume, config={"lr": 0.1}, **options) as run:
         attempt, step = run.state_dict()["attempt"], run.step
@@ -32,7 +44,10 @@ def train(work_dir, backends, resume=None, pause_at=None, save_every=10, workers
             if order.isdigit():
                 pause_at = int(order)
             step += 1
-            run.log({"loss": 100.0 * step + attempt, "learning_rate": 1 / step}, step)
+            row = {"loss": 100.0 * step + attempt, "learning_rate": 1 / step}
+            if wide_every and step % wide_every == 0:
+                row |= dict.fromkeys(WIDE_NAMES, row["loss"])
+            run.log(row, step)
             if step % save_every == 0:
                 checkpoint = Path(work_dir) / "last.json"
                 checkpoint.write_text(json.dumps(run.state_dict()))

@@ -5,6 +5,7 @@ import decimal
 import enum
 import fractions
 import inspect
+import itertools
 import tempfile
 import types
 from pathlib import Path
@@ -127,3 +128,29 @@ def test_no_call_raises_and_the_run_stays_whole(steps):
     record = read_run(run.path)
     assert (record.status, record.problems) == ("finished", [])
     assert record.scalars("train/witness")[0] == list(range(2 * len(steps)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=30)
+@given(
+    st.lists(
+        st.tuples(
+            st.dictionaries(
+                st.sampled_from(["a", "b", "train/a", "val/a"]), st.sampled_from([float, int, Hostile])
+            ),
+            st.integers(0, 6),
+        ),
+        max_size=12,
+    )
+)
+def test_every_value_is_either_kept_or_counted(rows):
+    serial = itertools.count()  # all values differ, since the same one again would lose nothing
+    with Run(tempfile.mkdtemp(dir="."), [], provenance=False) as run:
+        for kinds, step in rows:
+            run.log(
+                {name: kind() if kind is Hostile else kind(next(serial)) for name, kind in kinds.items()},
+                step,
+            )
+    record = read_run(run.path)
+    kept = sum(len(record.points(tag)[0]) for tag in record.keys())
+    assert kept + sum(each.count for each in record.dropped) == sum(len(kinds) for kinds, _ in rows)

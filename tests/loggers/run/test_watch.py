@@ -137,6 +137,22 @@ def test_several_updates_in_each_step_give_each_steps_last():
     assert record.scalars("learning_rate") == halving(4)
 
 
+@pytest.mark.slow
+def test_a_compiled_step_is_compiled_once():
+    from torch._dynamo.testing import CompileCounter
+
+    optimizer, counter = sgd(0.5), CompileCounter()
+    optimizer.param_groups[0]["params"][0].grad = torch.ones(2)
+    optimizer.step()  # which makes its state
+    step = torch.compile(optimizer.step, backend=counter)
+    with Run("w", []) as run:
+        run.watch(optimizer)
+        for _ in range(4):
+            step()
+        run.log({}, 4)
+    assert (counter.frame_count, read_run("w").scalars("learning_rate")[1]) == (1, [0.5] * 4)
+
+
 def rates_of(optimizer, steps, measure):
     """What was recorded, and what `measure` says after each step."""
     (weight,), measured = optimizer.param_groups[0]["params"], []
