@@ -24,7 +24,7 @@ loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), 16, shuf
 model = Regression(8, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.002, momentum=0.9)
 
-runner = IterBasedRunner(model, optimizer=optimizer, work_dir=work_dir, max_iters=300)
+runner = IterBasedRunner(model, optimizer=optimizer, work_dir=work_dir, max_iters=400)
 runner.register_training_hooks(
     lr_config={"policy": "CosineAnnealing", "min_lr": 0.0},
     optimizer_config={},

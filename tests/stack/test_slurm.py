@@ -1,5 +1,6 @@
 """Jobs under a real SLURM."""
 
+import contextlib
 import runpy
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ import torch
 from loggers import pull_checkpoint, read_run
 from loggers.errors import RunNotFoundError
 from loggers.record import read_runs
+from loggers.store import Store
 from tests.support.native_stack import ROOT
 from tests.support.slurm import Slurm
 from tests.support.training import same_weights
@@ -52,12 +54,21 @@ def wait_for_step(slurm, place, step, tag="train/loss"):
     slurm.wait_for(lambda: max(steps_in(place, tag), default=0) >= step, f"step {step}")
 
 
+def kill_trainer_and_courier(slurm, job):
+    """With no warning, as when the node dies. `scancel` would send SIGTERM first."""
+    rows = [line.split() for line in slurm.run("scontrol", "listpids", job).splitlines()[1:]]
+    for pid in (int(row[0]) for row in rows):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if (process := psutil.Process(pid)).name().startswith("python"):
+                process.kill()
+
+
 def test_the_daemons_listen_on_loopback_only(slurm):
     sockets = [one for daemon in slurm.daemons for one in psutil.Process(daemon.pid).net_connections()]
     assert {one.laddr.ip.split(".")[0] for one in sockets if one.status == "LISTEN"} == {"127"}
 
 
-def test_the_example_is_one_run_through_a_preemption_a_lost_work_dir_and_a_time_limit(slurm, mocker):
+def test_the_example_is_one_run_through_a_preemption_a_time_limit_and_a_lost_node(slurm, mocker):
     shutil.copytree(ROOT / "examples/slurm", ".", dirs_exist_ok=True)
     job = slurm.submit("train.sbatch")
     work_dir = Path(f"work/example-{job}")
@@ -76,14 +87,25 @@ def test_the_example_is_one_run_through_a_preemption_a_lost_work_dir_and_a_time_
     slurm.run("scancel", "--signal=USR1", job)  # what --signal sends before the time limit
     slurm.wait_for_requeue(job, 2)
     slurm.start_again(job)
+
+    slurm.wait_for(
+        lambda: any(one.step >= 100 for one in Store().snapshots(first.id)), "an upload in mid-run"
+    )
+    kill_trainer_and_courier(slurm, job)
+    slurm.wait_for(lambda: not slurm.run("squeue", "-h"), "the job's death")
+    assert read_run("store").status == "running"
+    shutil.rmtree(work_dir)
+    slurm.run("scontrol", "requeue", job)
+    slurm.wait_for_requeue(job, 3)
+    slurm.start_again(job)
     slurm.finish(job)
 
     (stored,) = read_runs(["store"])
     assert (stored.id, stored.status) == (first.id, "finished")
-    assert list(stored.scalars("train/loss")[0]) == list(range(1, 301))
+    assert list(stored.scalars("train/loss")[0]) == list(range(1, 401))
     pulled = torch.load(pull_checkpoint(stored.id, "pulled.pth").path)
     output = Path(f"slurm-{job}.out").read_text()
-    assert (output.count("Resumed from store://"), output.count("Resumed from /")) == (1, 1), output
+    assert (output.count("Resumed from store://"), output.count("Resumed from /")) == (2, 1), output
 
     mocker.patch("time.sleep")
     mocker.patch("sys.argv", ["train.py", "unbroken"])

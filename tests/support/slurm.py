@@ -112,8 +112,8 @@ class Slurm:
         self.wait_for(lambda: (self.restarts(job), self.states(job)) == (restarts, {"PENDING"}), "a requeue")
 
     def start_again(self, job):
-        """Skips the two minutes that a requeued job waits."""
-        self.run("scontrol", "update", "job", job, "StartTime=now")
+        """Skips the two minutes that a requeued job waits. A start in the second of its end would be refused."""
+        self.run("scontrol", "update", "job", job, "StartTime=now+2")
 
     def finish(self, job):
         self.wait_for(
