@@ -15,6 +15,7 @@ from loggers.record import scan
 from loggers.store import Store
 from loggers.testing import MemoryBackend
 from tests.support import fake_device
+from tests.support.written_runs import write_run
 
 NAMES = tuple(f"layers.{n}.grad_norm" for n in range(200))
 ODD = [math.nan, math.inf, -math.inf, -0.0, 5e-324, 1 / 3, 1.7976931348623157e308]
@@ -144,3 +145,10 @@ def test_names_that_do_not_fit_a_vector_are_reported(names, cause, caplog):
         run.log_vector(names, torch.ones(2))
     assert cause in caplog.text
     assert read_run("w").keys() == []
+
+
+def test_a_wide_row_keeps_every_other_field():
+    others = {"epoch": 1, "samples": 0.0, "epoch_step": 1, "between_steps": True, "partial": True}
+    event = Scalars(mode="train", step=1, values=row_at(1), schedule={"learning_rate": 0.1}, **others)
+    chunk = read_chunk(write_run("w", "a", [event]).journal(1), 0)
+    assert chunk.problems == [] and event in chunk.events
