@@ -139,10 +139,10 @@ class Scalars(BaseEvent, kw_only=True):
     """Measured after iteration `step` was over. mmcv shows such a row at `step + 1`, so trackers do."""
     partial: bool = False
     """Written in the middle of its step, ahead of a checkpoint or an evaluation. A second row completes it."""
-    packed: Packed | None = None
-    """Only in stored lines, in place of the `values` that backends get. It must stay the last field."""
     headline: int = 0
     """Trackers get only this many of the first values, and the store gets all. 0 if all are for everyone."""
+    packed: Packed | None = None
+    """Only in stored lines, in place of the `values` that backends get. It must stay the last field."""
 
     def by_tag(self) -> dict[str, float]:
         prefix = self.mode + "/"

@@ -27,6 +27,7 @@ from runner.epoch_based import EpochBasedRunner, Runner
 from runner.half import LossScaler, wrap_fp16_model
 from runner.hooks import (
     HOOKS,
+    AlertsHook,
     ChainLrUpdaterHook,
     CheckInvalidLossHook,
     CheckpointHook,
@@ -77,6 +78,7 @@ from runner.hooks import (
     TextLoggerHook,
     WandbLoggerHook,
     WarmupStableDecayLrUpdaterHook,
+    WatchHook,
     YOLOXLrUpdaterHook,
 )
 from runner.hooks.lr_updater import format_param
@@ -105,6 +107,7 @@ __all__ = [
     "OPTIMIZER_BUILDERS",
     "RUNNERS",
     "RUNNER_BUILDERS",
+    "AlertsHook",
     "BaseAveragedModel",
     "BaseRunner",
     "ChainLrUpdaterHook",
@@ -175,6 +178,7 @@ __all__ = [
     "TextLoggerHook",
     "WandbLoggerHook",
     "WarmupStableDecayLrUpdaterHook",
+    "WatchHook",
     "YOLOXLrUpdaterHook",
     "_load_checkpoint",
     "_load_checkpoint_with_prefix",

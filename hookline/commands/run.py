@@ -43,17 +43,26 @@ def run(
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The run's name; the script's by default.")
     ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Record each layer's gradient, weight and update norms.")
+    ] = False,
+    watch_interval: Annotated[
+        int | None, typer.Option(metavar="STEPS", min=1, help="As --watch, every STEPS steps instead of 10.")
+    ] = None,
 ) -> None:
     """Run a training script unchanged, and record its LR, momentum, loss, logs and checkpoints."""
+    from loggers.alerts.settings import read_settings, webhook_of
     from loggers.capturing import launch
     from loggers.capturing.process import check_work_dir
-    from loggers.run.arguments import delivery_timeout
+    from loggers.run.arguments import delivery_timeout, name_backends
 
     is_script = _is_script(command)
     backends = _backends(to or [], parse_settings(assignments or []))
     check_work_dir(work_dir)
     delivery_timeout(None)
-    environment = launch.environment(str(work_dir), backends, name, is_script=is_script)
+    name_backends(webhook_of(read_settings(None)))
+    watching = {"interval": watch_interval} if watch_interval else {} if watch else None
+    environment = launch.environment(str(work_dir), backends, name, is_script=is_script, watch=watching)
     command = [sys.executable, *command] if is_script else command
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and a shell script would inherit that
         signal.signal(ignored, signal.SIG_DFL)

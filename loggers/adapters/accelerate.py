@@ -164,6 +164,7 @@ class HooklineTracker(GeneralTracker):
         if self._watched != len(optimizers := self._accelerator._optimizers):
             self._watched = len(optimizers)
             self._lazy_run.watch(optimizers)
+            self._lazy_run.watch_models(self._accelerator._models)
 
     def _on_optimizer_step(self, optimizer: AcceleratedOptimizer) -> None:
         if optimizer.gradient_state.sync_gradients and optimizer in self._accelerator._optimizers:

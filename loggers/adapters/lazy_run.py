@@ -15,11 +15,13 @@ from loggers._util.ranks import global_rank
 from loggers.adapters import forking
 from loggers.adapters.naming import Naming
 from loggers.adapters.weights import Weights
+from loggers.alerts.settings import read_settings
 from loggers.backends.base import Backend
 from loggers.errors import ArgumentError, HooklineError, suggest
 from loggers.events import Status
 from loggers.run import Run, StrPath, arguments
 from loggers.run.drops import Drops
+from loggers.run.layers import WatchOptions, is_model
 
 State = Mapping[str, Any]
 
@@ -42,12 +44,15 @@ class Job:
 
 
 class LazyRun:
-    """Takes `Run`'s arguments, except `resume`, and checks them at once. `fork` is True or False."""
+    """Takes `Run`'s arguments, except `resume`, and checks them at once. `fork` is True or False.
+
+    `watch` is True, or the options of `Run.watch` for a model.
+    """
 
     def __init__(
         self, work_dir: StrPath | None, backends: Iterable[str | Backend], options: Mapping[str, Any]
     ) -> None:
-        known = inspect.signature(Run).parameters.keys() - {"work_dir", "backends", "resume"}
+        known = inspect.signature(Run).parameters.keys() - {"work_dir", "backends", "resume"} | {"watch"}
         if "resume" in options:
             raise ArgumentError("there is no `resume` here: the run goes on when the trainer resumes")
         if not isinstance(options.get("fork") or False, bool):
@@ -60,6 +65,9 @@ class LazyRun:
         self._backends = [backends] if isinstance(backends, str | Backend) else list(backends)
         arguments.name_backends(self._backends)
         self._options = dict(options)
+        watch = self._options.pop("watch", None)
+        self._watch = None if watch is None or watch is False else WatchOptions.of(watch)
+        read_settings(options.get("alerts"))
         self._run: Run | None = None
         self._refusal: Exception | None = None
         self._drops = Drops()
@@ -119,6 +127,7 @@ class LazyRun:
                 self._adopt(saved)
                 self._open(job, resume=saved if saved.get("run") else None)
         self.is_training, self.run.step = True, step
+        self.watch_models([job.model])
         self.naming.scores = {at: scores for at, scores in self.naming.scores.items() if at <= step}
         self._describe(job, step)
 
@@ -149,6 +158,11 @@ class LazyRun:
                 if any("lr" in group for group in optimizer.param_groups):
                     self.run.watch(optimizer, f"optimizer_{number}" if len(optimizers) > 1 else None)
                     self.naming.is_watching = True
+
+    def watch_models(self, models: Iterable[Any]) -> None:
+        for model in filter(is_model, models):
+            if self._watch is not None:
+                self.run.watch(model, **vars(self._watch))
 
     def log(self, row: Mapping[str, Any], step: int, mode: str = "train", epoch: int | None = None) -> None:
         """Takes tags. Outside training, an evaluation never replaces an earlier one."""

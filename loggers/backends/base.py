@@ -108,6 +108,8 @@ class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):
     """Nothing is safe before `close` returns. After a failure, all since the last `close` is written again."""
     verbatim: ClassVar[bool] = False
     """Rows keep the step at which they were measured, and validation rows keep their LR."""
+    keeps_details: ClassVar[bool] = False
+    """A watched model's rows come with every layer's values, and not only the totals."""
     keeps_diffs: ClassVar[bool] = False
     """`Provenance` comes with the uncommitted changes to the code."""
 

@@ -47,6 +47,7 @@ class StoreBackend(Backend, kw_only=True):
     portable: ClassVar[frozenset[str]] = frozenset({"run_name", "tags"})
     environment: ClassVar[Mapping[str, str]] = {"store": STORE_VARIABLE}
     verbatim: ClassVar[bool] = True
+    keeps_details: ClassVar[bool] = True
     keeps_diffs: ClassVar[bool] = True
 
     def resolve(self) -> Self:

@@ -27,13 +27,19 @@ _COURIER = os.path.join(os.path.dirname(_PACKAGE), "courier", "boot.py")
 
 
 def environment(
-    work_dir: str, backends: Sequence[tuple[str, Mapping[str, Any]]], name: str | None, *, is_script: bool
+    work_dir: str,
+    backends: Sequence[tuple[str, Mapping[str, Any]]],
+    name: str | None,
+    *,
+    is_script: bool,
+    watch: Mapping[str, Any] | None = None,
 ) -> dict[str, str]:
     """For the command that is about to take this process over. `backends` are kinds with their options."""
     settings = {
         "work_dir": os.path.abspath(work_dir),
         "backends": backends,
         "name": name,
+        "watch": watch,
         "first": os.getpid(),
         "trainer": os.getpid() if is_script else None,
     }
@@ -56,7 +62,12 @@ def start() -> None:
         """What this process starts from here on is its helper, whatever launched it."""
         os.environ[VARIABLE] = json.dumps(settings | {"trainer": os.getpid()})
 
-    capture = Capture(settings["work_dir"], backends, lambda: {"name": settings["name"] or _program_name()})
+    capture = Capture(
+        settings["work_dir"],
+        backends,
+        lambda: {"name": settings["name"] or _program_name()},
+        settings.get("watch"),
+    )
     capture.recording.is_helper = settings["trainer"] not in (None, os.getpid())
     capture.recording.on_open.append(claim)
     if settings["first"] == os.getpid():

@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 from loggers.capturing.losses import Losses, is_building_cuda_graph
 from loggers.capturing.recording import Recording
 from loggers.events import Scalars
+from loggers.run.layers import LayerWatch, WatchOptions
 from loggers.run.optimizers import ScheduleReader
 from loggers.run.step_hooks import unwrap_optimizer
 from loggers.run.values import start_transfer
@@ -32,6 +33,37 @@ def watch(recording: Recording, _: Any) -> None:
     patches.watch(Optimizer, "__init__", after=steps.created)
     patches.watch(torch.amp.GradScaler, "step", before=steps.before_scaler, after=steps.after_scaler)
     recording.on_end.append(steps.forget)
+    if recording.watch is not None:
+        _watch_layers(recording, WatchOptions.of(recording.watch))
+
+
+def _watch_layers(recording: Recording, options: WatchOptions) -> None:
+    """On every rank, as a sharded model needs. Its hooks follow those that count the steps."""
+
+    def logged_step() -> int | None:
+        layers.drops = recording.drops  # each run has its own
+        return recording.step if recording.run is not None else None
+
+    def find_model(optimizer: Optimizer) -> torch.nn.Module | None:
+        if not recording.patches.is_active:
+            return None
+        if (model := model_of(optimizer)) is None:
+            recording.cannot(
+                "layers", "an optimizer's layers are not watched: no one module holds all of them"
+            )
+        return model
+
+    def record() -> None:
+        for row, transfer in layers.take(None) if layers.pending else ():
+            if recording.run is not None:
+                recording.run.record(row, transfer)
+
+    layers = LayerWatch(recording.drops, logged_step)
+    layers.find_model, layers.current_step = find_model, lambda: recording.step
+    layers.start(options)
+    recording.patches.on_undo(layers.stop)
+    recording.on_step.append(record)
+    recording.on_end.append(record)
 
 
 def model_of(optimizer: Optimizer) -> torch.nn.Module | None:

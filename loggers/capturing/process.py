@@ -17,6 +17,7 @@ from loggers.capturing.recording import Recording, in_own_thread
 from loggers.errors import ArgumentError
 
 if TYPE_CHECKING:
+    from loggers.alerts.settings import AlertsArgument
     from loggers.backends.base import Backend
     from loggers.events import Status
     from loggers.run import Run, StrPath
@@ -41,13 +42,17 @@ def capture(
     config: Any = None,
     name: str | None = None,
     tags: Mapping[str, Any] | None = None,
+    watch: bool | Mapping[str, Any] = False,
+    alerts: AlertsArgument = None,
 ) -> Capture:
     """Record this process's optimizers, losses, tracker calls, console and checkpoints, as `hookline run` does.
 
     It lasts until its `with` block ends, `close` is called, another capture starts or the process exits.
-    The arguments are those of `Run`, and bad ones raise here.
+    The arguments are those of `Run`, and bad ones raise here. `watch` is True, or the options of `Run.watch`.
     """
+    from loggers.alerts.settings import read_settings
     from loggers.run import arguments, exits
+    from loggers.run.layers import WatchOptions
 
     named = in_own_thread(lambda: arguments.name_backends(backends))
     for backend in named.values():
@@ -57,8 +62,10 @@ def capture(
         raise ArgumentError(
             f"config must be a mapping, a dataclass or a namespace, not {type(config).__name__}"
         )
-    options = {"name": name, "config": values, "tags": arguments.run_tags(tags)}
-    started = Capture(os.fspath(work_dir), lambda: list(named.values()), lambda: options)
+    options = {"name": name, "config": values, "tags": arguments.run_tags(tags), "alerts": alerts}
+    read_settings(alerts)
+    watching = None if watch is False else vars(WatchOptions.of(watch))
+    started = Capture(os.fspath(work_dir), lambda: list(named.values()), lambda: options, watching)
     exits.close_abandoned()
     if exits.any_open():
         started.recording.give_way()
@@ -79,13 +86,18 @@ class Capture:
     """What `loggers.capture` returns. `backends` and `options` are asked for when a run opens."""
 
     def __init__(
-        self, work_dir: str, backends: Callable[[], list[Backend]], options: Callable[[], Mapping[str, Any]]
+        self,
+        work_dir: str,
+        backends: Callable[[], list[Backend]],
+        options: Callable[[], Mapping[str, Any]],
+        watch: Mapping[str, Any] | None = None,
     ) -> None:
         global _current
         if _current is not None:
             _current.close()
         _current = self
         self.recording = recording = Recording(work_dir, backends, options, self._at_exit)
+        recording.watch = watch
         self._last_run: Run | None = None
         recording.on_open.append(functools.partial(setattr, self, "_last_run"))
         patches = recording.patches

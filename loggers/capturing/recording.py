@@ -37,6 +37,8 @@ class Recording:
         self.run: Run | None = None
         self.step = 0
         self.config: dict[str, Any] = {}
+        self.watch: Mapping[str, Any] | None = None
+        """How to record the layers of the script's models, if at all."""
         self.has_optimizer = False
         self.is_helper = False
         """This process was started by the script, and not by its launcher."""

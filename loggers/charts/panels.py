@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from loggers._util.layer_tags import is_per_layer
 from loggers.sweep.metrics import SCHEDULES, headline_tags, schedule_of
 from loggers.sweep.names import natural, searcher
 
@@ -39,7 +40,7 @@ def arrange(tags: Iterable[str], wanted: str = "") -> list[Panel]:
         for key, title in SCHEDULES.items()
         if (members := tuple(tag for tag in schedules if schedules[tag] == key))
     ]
-    metrics = [tag for tag in known if tag not in schedules]
+    metrics = [tag for tag in known if tag not in schedules and (wanted or not is_per_layer(tag))]
     leading = headline_tags(metrics)
     others = [tag for tag in filter(searcher(wanted), metrics) if tag not in leading]
     others.sort(key=lambda tag: {"val": 0, "train": 1, "system": 3}.get(tag.partition("/")[0], 2))

@@ -73,7 +73,7 @@ def restore_backend(
     named = dict(overrides or {})
     for option, variable in cls.environment.items():
         value = os.environ.get(variable)
-        if value and option not in named and redact(value) == options.get(option):
+        if value and option not in named and redact({option: value})[option] == options.get(option):
             named[option] = value
     recorded = {option: value for option, value in options.items() if option not in named}
     if not (trust or is_signed([destination.backend, destination.options], destination.signature)):

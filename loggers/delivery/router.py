@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -42,6 +43,8 @@ class Router:
     def route(self, event: Event) -> list[Event]:
         cursor = self._cursor
         if isinstance(event, Scalars):
+            if event.headline and not self._backend.keeps_details:
+                event = replace(event, values=dict(islice(event.values.items(), event.headline)), headline=0)
             return self._rows(cursor.windows.add(self._exclusion.apply(event), self._backend))
         if isinstance(event, Pause):
             return self.release()

@@ -259,7 +259,7 @@ def _dropped_in(attempt: AttemptFacts) -> Iterable[Dropped]:
 
 def _alerts_in(attempt: AttemptFacts) -> Iterable[Alert]:
     if not isinstance(attempt, LocalAttempt):
-        return getattr(attempt, "alerts", ())
+        return cast(Attempt, attempt).alerts
     end = last_event(journal := Path(attempt.journal))
     return () if isinstance(end, End) and not end.alerts else find_events(journal, Alert)
 

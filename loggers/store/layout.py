@@ -10,7 +10,7 @@ import msgspec
 
 from loggers._util.jsonable import spell_non_finite
 from loggers.errors import FormatError
-from loggers.events import Destination, Dropped
+from loggers.events import Alert, Destination, Dropped
 from loggers.journal.lineage import AttemptFacts
 
 FORMAT_VERSION = 2
@@ -47,6 +47,7 @@ class Attempt(AttemptFacts, kw_only=True):
     """So that values attached from another machine find the run's trackers."""
     config: dict[str, Any] = {}
     dropped: list[Dropped] = []
+    alerts: list[Alert] = []
     total_steps: int | None = None
     last_values: dict[str, tuple[int, float]] = {}
     """Step and value, by tag."""

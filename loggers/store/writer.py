@@ -11,10 +11,12 @@ from pathlib import Path
 
 import msgspec
 
+from loggers._util import layer_tags
 from loggers._util.digest import digest_path, size_of
 from loggers._util.jsonable import merge_configs
 from loggers.errors import FormatError, RejectedError
 from loggers.events import (
+    Alert,
     Artifact,
     Checkpoint,
     Config,
@@ -229,6 +231,8 @@ def _summarize(attempt: Attempt, event: Event) -> None:
             attempt.is_guest &= attempt.origin is None
         case Dropped():
             attempt.dropped = Dropped.totals([*attempt.dropped, event])
+        case Alert() if all(each.seq != event.seq for each in attempt.alerts):
+            attempt.alerts = [*attempt.alerts, event]
         case Edit():
             attempt.edit = event
         case Config():
@@ -241,6 +245,8 @@ def _summarize(attempt: Attempt, event: Event) -> None:
             attempt.in_order &= event.step >= (attempt.last_step or 0)
             attempt.last_step = max(event.step, attempt.last_step or 0)
             for tag, value in event.by_tag().items():
+                if event.mode == layer_tags.MODE and layer_tags.is_per_layer(tag):
+                    continue
                 step, _ = attempt.last_values.get(tag, (-1, 0.0))
                 # At one step the training row's LR wins over a validation row's, as in every reader.
                 wins_tie = event.mode == "train" or tag not in event.schedule

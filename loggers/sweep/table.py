@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from loggers._util.layer_tags import is_per_layer
 from loggers.errors import ArgumentError, suggest
 from loggers.record.choose import Paths, distinct_labels, read_runs
 from loggers.sweep.filters import select
@@ -181,7 +182,7 @@ def usual_metrics(trials: Sequence[Trial]) -> list[str]:
         tag
         for trial in trials
         for tag in trial.results
-        if not (schedule_of(tag) or tag.startswith("system/"))
+        if not (schedule_of(tag) or tag.startswith("system/") or is_per_layer(tag))
     }
     return [tag for tag in leaders if tag] or sorted(others, key=natural)[:3]
 

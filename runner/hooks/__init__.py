@@ -13,6 +13,7 @@ from loggers import (
 from loggers.hooks import LOGGER_HOOKS
 from loggers.hooks.hook import Hook
 from runner.hooks.checkpoint import CheckpointHook
+from runner.hooks.debugging import AlertsHook, WatchHook
 from runner.hooks.early_stopping import EarlyStoppingHook
 from runner.hooks.ema import EMAHook
 from runner.hooks.evaluation import DistEvalHook, EvalHook
@@ -68,6 +69,7 @@ for _name, _class in LOGGER_HOOKS.items():
 
 __all__ = [
     "HOOKS",
+    "AlertsHook",
     "ChainLrUpdaterHook",
     "CheckInvalidLossHook",
     "CheckpointHook",
@@ -118,5 +120,6 @@ __all__ = [
     "TextLoggerHook",
     "WandbLoggerHook",
     "WarmupStableDecayLrUpdaterHook",
+    "WatchHook",
     "YOLOXLrUpdaterHook",
 ]

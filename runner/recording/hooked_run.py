@@ -91,6 +91,9 @@ class HookedRun:
             ),
             system_metrics=any(getattr(hook, "system_metrics", False) for hook in hooks),
             delivery="process",
+            alerts=next(
+                (hook.alert_settings() for hook in runner.hooks if hasattr(hook, "alert_settings")), None
+            ),
         )
         try:
             settings = {key: value for key, value in settings_of(runner).items() if key not in config}
