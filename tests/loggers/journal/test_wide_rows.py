@@ -148,7 +148,8 @@ def test_names_that_do_not_fit_a_vector_are_reported(names, cause, caplog):
 
 
 def test_a_wide_row_keeps_every_other_field():
-    others = {"epoch": 1, "samples": 0.0, "epoch_step": 1, "between_steps": True, "partial": True}
+    others = {"epoch": 1, "samples": 0.0, "epoch_step": 1, "headline": 3, "partial": True}
     event = Scalars(mode="train", step=1, values=row_at(1), schedule={"learning_rate": 0.1}, **others)
     chunk = read_chunk(write_run("w", "a", [event]).journal(1), 0)
     assert chunk.problems == [] and event in chunk.events
+    assert Scalars.__struct_fields__[-1] == "packed", "its data is spliced in at the end of the line"
