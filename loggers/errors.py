@@ -36,6 +36,10 @@ class BlockedError(HooklineError):
     """Raised by a backend that takes nothing until a person acts. The backlog is kept for `hookline sync`."""
 
 
+class ReplayError(HooklineError):
+    """Raised by a `durable_on_close` backend that has lost its data. All since the last `close` comes again."""
+
+
 class UploadError(HooklineError):
     """Raised by a backend for a checkpoint that cannot go up now, while all else can. It comes again later."""
 

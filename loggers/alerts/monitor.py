@@ -29,7 +29,7 @@ class Monitor:
         self.count = 0
         self.new: deque[Alert] = deque()
         """For the caller to take. A stall is in the journal already; the others have yet to be written."""
-        self._journal = folder.journal(start.attempt)
+        self._folder = folder
         self._start = start
         self._offset = 0
         self._detector = Detector(settings.spikes)
@@ -49,9 +49,10 @@ class Monitor:
 
     def _read(self, *, is_final: bool) -> None:
         try:
-            size = self._journal.stat().st_size
+            journal = self._folder.journal(self._start.attempt)  # the folder may have moved
+            size = journal.stat().st_size
             while self._offset < size:
-                chunk = read_chunk(self._journal, self._offset, _CHUNK_BYTES, unpack=False)
+                chunk = read_chunk(journal, self._offset, _CHUNK_BYTES, unpack=False)
                 if chunk.end == self._offset:
                     break
                 self._offset = chunk.end

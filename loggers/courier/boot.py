@@ -11,7 +11,9 @@ def boot() -> None:
         raise ImportError(f"no loggers package around {__file__}")
     sys.modules["loggers"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
-    importlib.import_module("loggers.courier.process").main(report_fd=int(sys.argv[1]))
+    importlib.import_module("loggers.courier.process").main(
+        report_fd=int(sys.argv[1]), trainer=int(sys.argv[2])
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The courier process. It outlives a killed trainer, and leaves once it is done or has stopped advancing."""
+"""The courier process. It serves all the runs of one trainer, finishes them if that is killed, and then leaves."""
 
 from __future__ import annotations
 
@@ -17,18 +17,14 @@ import msgspec
 from loggers._util.jsonable import clean
 from loggers._util.notices import describe
 from loggers._util.secrets import redact_text
-from loggers.courier.protocol import JOB_SIGNALS, Done, Job, Notice, Progress, Report, Reporter
-from loggers.courier.system import sample_forever
-from loggers.courier.worker import Worker
-from loggers.delivery.cleanup import StagingCleaner
-from loggers.journal.folder import RunFolder
-from loggers.journal.reader import is_live
+from loggers.courier.job import serve
+from loggers.courier.protocol import JOB_SIGNALS, Done, Ended, Job, Notice, Order, Report, open_log
 
-_SWEEP_SECONDS = 1.0
+_PARENT_POLL_SECONDS = 0.2
 
 
 class _Log(io.TextIOWrapper):
-    """Standard error, which is `courier.log`, for what SDKs print: without secrets, and never failing."""
+    """Standard error, for what SDKs print: without secrets, and never failing."""
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError):  # a full disk is reported by the trainer
@@ -36,32 +32,95 @@ class _Log(io.TextIOWrapper):
         return len(text)
 
 
-def main(report_fd: int) -> None:
+class _Server:
+    def __init__(self, report_fd: int, trainer: int) -> None:
+        self._report_fd, self._trainer = report_fd, trainer
+        self._jobs: dict[int, tuple[Job, threading.Event]] = {}
+        self._changed = threading.Condition()
+        self._has_orders = True
+
+    def run(self) -> None:
+        threading.Thread(target=self._take_orders, daemon=True).start()
+        with self._changed:
+            # A child that the trainer forked from C may keep the pipe open after the trainer's death.
+            while self._has_orders and os.getppid() == self._trainer:
+                self._changed.wait(_PARENT_POLL_SECONDS)
+            self._changed.wait_for(lambda: not self._has_orders, 1.0)  # its last orders may be unread
+            while self._jobs:
+                for _, ended in self._jobs.values():
+                    ended.set()
+                self._changed.wait(_PARENT_POLL_SECONDS)
+
+    def _take_orders(self) -> None:
+        try:
+            for line in sys.stdin.buffer:
+                if line.endswith(b"\n"):  # or else the trainer died while it wrote
+                    self._obey(msgspec.convert(json.loads(line), Order))
+        finally:
+            with self._changed:
+                self._has_orders = False
+                self._changed.notify()
+
+    def _obey(self, order: Order) -> None:
+        with self._changed:
+            if isinstance(order, Ended):
+                if order.number in self._jobs:
+                    self._jobs[order.number][1].set()
+                return
+            os.environ.update(order.variables)
+            sys.path += [path for path in order.import_paths if path not in sys.path]
+            self._jobs[order.number] = order, (ended := threading.Event())
+            self._choose_log()
+        threading.Thread(target=self._serve, args=(order, ended), daemon=True).start()
+
+    def _serve(self, job: Job, ended: threading.Event) -> None:
+        def report(message: Report) -> None:
+            if isinstance(message, Notice):
+                message.text = redact_text(clean(message.text))[:900]  # short enough for one atomic write
+                with contextlib.suppress(OSError), open_log(Path(job.folder)) as log:
+                    log.write(f"{time.strftime('%F %T')} {message.text}\n".encode())
+            self._send(job, message)
+
+        try:
+            is_clean = serve(job, ended, report)
+        except Exception as error:
+            report(Notice(f"the courier failed: {describe(error)}"))
+            is_clean = False
+        with self._changed:
+            del self._jobs[job.number]
+            self._choose_log()
+            self._changed.notify()
+        while not self._send(job, Done(is_clean)):
+            time.sleep(0.05)
+
+    def _send(self, job: Job, message: Report) -> bool:
+        """False if the pipe is full. A trainer that is suspended must not hold up delivery."""
+        try:
+            os.write(self._report_fd, msgspec.json.encode((job.number, message)) + b"\n")
+        except OSError as error:  # if the trainer is gone, the log has the notice
+            return not isinstance(error, BlockingIOError)
+        return True
+
+    def _choose_log(self) -> None:
+        """What SDKs print goes to the newest run. An idle courier keeps no file open in any."""
+        folders = [Path(job.folder) for job, _ in self._jobs.values()]
+        with (
+            contextlib.suppress(OSError),
+            open_log(folders[-1]) if folders else open(os.devnull, "wb") as log,
+        ):
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+
+
+def main(report_fd: int, trainer: int) -> None:
     for number in JOB_SIGNALS:
         signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)  # the supervisor started us with them blocked
-    job = msgspec.convert(json.loads(sys.stdin.buffer.readline()), Job)
-    sys.path += [path for path in job.import_paths if path not in sys.path]
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)  # we were started with them blocked
     sys.stdout = sys.stderr = _Log(sys.stderr.buffer)
     os.set_inheritable(report_fd, False)
     os.set_blocking(report_fd, False)
-    folder = RunFolder(Path(job.folder))
-    if is_live(folder, job.attempt):
-        _yield_to_training()
-
-    def report(message: Report) -> None:
-        if isinstance(message, Notice):
-            message.text = redact_text(clean(message.text))[:900]  # short enough for one atomic write
-            print(time.strftime("%F %T"), message.text)
-        with contextlib.suppress(OSError):  # the trainer is gone, and the log has the notice
-            os.write(report_fd, msgspec.json.encode(message) + b"\n")
-
-    try:
-        _serve(job, folder, report)
-    except Exception as error:
-        report(Notice(f"the courier failed: {describe(error)}"))
-    else:
-        report(Done())
+    _yield_to_training()
+    _Server(report_fd, trainer).run()
     # Ends us and the SDKs' helper processes, without waiting for threads that are stuck in a request.
     os.killpg(os.getpid(), signal.SIGKILL)
 
@@ -72,37 +131,3 @@ def _yield_to_training() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # some sandboxes forbid it, and it is only a hint
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # waking never preempts
-
-
-def _serve(job: Job, folder: RunFolder, report: Reporter) -> None:
-    ended = threading.Event()
-    workers = [Worker(folder, assignment, ended, report) for assignment in job.assignments]
-    for worker in workers:
-        worker.start()
-    if job.system_interval:
-        arguments = (job.system_interval, ended, report)
-        threading.Thread(target=sample_forever, args=arguments, daemon=True).start()
-    cleaner = StagingCleaner(folder, lambda message: report(Notice(message)))
-
-    def sweep_until_the_end() -> None:
-        while not ended.wait(_SWEEP_SECONDS):
-            cleaner.sweep()
-
-    sweeper = threading.Thread(target=sweep_until_the_end, daemon=True)
-    sweeper.start()
-    while is_live(folder, job.attempt):
-        time.sleep(0.1)
-    ended.set()
-    ended_at = time.monotonic()
-
-    def beat() -> None:
-        report(Progress({worker.name: worker.position for worker in workers if worker.is_alive()}))
-        time.sleep(0.05)
-
-    while any(worker.is_alive() and worker.stalled_for(ended_at) < job.timeout for worker in workers):
-        beat()
-    last_sweep = threading.Thread(target=cleaner.sweep, daemon=True)
-    last_sweep.start()
-    last_sweep.join(0.05)
-    while last_sweep.is_alive():
-        beat()

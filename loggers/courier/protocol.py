@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -22,13 +24,22 @@ class Assignment(msgspec.Struct):
     through: int
 
 
-class Job(msgspec.Struct):
+class Job(msgspec.Struct, tag=True):
+    """One run. Each report comes with its job's `number`."""
+
     folder: str
     assignments: list[Assignment]
     timeout: float
-    attempt: int
-    import_paths: list[str]
     system_interval: float | None = None
+    number: int = 0
+    import_paths: list[str] = []
+    variables: dict[str, str] = {}
+
+
+class Ended(msgspec.Struct, tag=True):
+    """The job's journal is complete, and the trainer is waiting."""
+
+    number: int
 
 
 class Notice(msgspec.Struct, tag=True):
@@ -40,6 +51,7 @@ class Progress(msgspec.Struct, tag=True):
     """The journal event that each unfinished destination has reached. It doubles as a heartbeat."""
 
     positions: dict[str, int]
+    failing: list[str] = []
 
 
 class SystemSample(msgspec.Struct, tag=True):
@@ -47,8 +59,16 @@ class SystemSample(msgspec.Struct, tag=True):
 
 
 class Done(msgspec.Struct, tag=True):
-    """The courier is leaving on purpose."""
+    """The courier has finished with the job: with everything delivered if `is_clean`."""
+
+    is_clean: bool
 
 
+Order = Job | Ended
 Report = Notice | Progress | SystemSample | Done
 Reporter = Callable[[Report], None]
+
+
+def open_log(folder: Path) -> BinaryIO:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+    return open(os.open(folder / "courier.log", flags, 0o666), "wb")

@@ -1,27 +1,22 @@
-"""Starts the courier, passes on what it says, restarts it if it dies, and waits for it at the end."""
+"""Hands a run to the courier, passes on what that says, hands it over again if it dies, and waits at the end."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-
-import msgspec
 
 from loggers._util import notices
 from loggers.backends.base import Backend
 from loggers.backends.registry import import_path, options_of
+from loggers.courier import shared
 from loggers.courier.protocol import (
     JOB_SIGNALS,
     Assignment,
     Done,
+    Ended,
     Job,
     Notice,
     Progress,
@@ -31,18 +26,11 @@ from loggers.courier.protocol import (
 from loggers.journal.folder import RunFolder
 
 DEFAULT_TIMEOUT = 30.0
-_BOOT = Path(__file__).with_name("boot.py")
+LAG_SECONDS = 60.0
 _SILENCE_SECONDS = 60.0
 """Beyond the timeout. A courier that says nothing for so long is frozen."""
 _MAX_RESTARTS_AFTER_END = 3
 _BAR_DELAY_SECONDS = 1.0
-_APPEND_TO_FILE = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-
-# A DataLoader worker forked during a spawn would keep its pipes open, and the spawn would wait for that worker.
-_spawning = threading.RLock()
-os.register_at_fork(
-    before=_spawning.acquire, after_in_parent=_spawning.release, after_in_child=_spawning.release
-)
 
 
 def assignment_for(name: str, backend: Backend, through: int) -> Assignment:
@@ -54,26 +42,27 @@ class Supervisor:
         self,
         folder: RunFolder,
         assignments: list[Assignment],
-        attempt: int,
         timeout: float,
         system_interval: float | None = None,
         on_sample: Callable[[dict[str, float]], None] = lambda values: None,
     ) -> None:
-        paths = [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
-        self._job = Job(str(folder.path), assignments, timeout, attempt, paths, system_interval)
+        self._job = Job(str(folder.path), assignments, timeout, system_interval)
+        self._surroundings = shared.Surroundings.now()
         self._folder = folder
         self._on_sample = on_sample
-        self._positions: dict[str, int] = {}
-        self._heard_at = time.monotonic()
+        self._progress = Progress({each.name: 0 for each in assignments})
+        self._heard_at = self._marked_at = time.monotonic()
+        self._marked_seq = 0
+        self._inbox = shared.Inbox()
+        self._courier: shared.Courier | None = None
         self._ending = threading.Event()
         self._finished = threading.Event()
         self._stopped = False
         self._once = notices.Once()
-        self._process: subprocess.Popen[bytes] | None = None
         threading.Thread(target=self._keep_running, name="hookline-supervisor", daemon=True).start()
 
     def _keep_running(self) -> None:
-        # The courier inherits this thread's mask, which protects it until it has handlers.
+        # A new courier inherits this thread's mask, which protects it until it has handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
         restarts = restarts_after_end = 0
         while restarts_after_end <= _MAX_RESTARTS_AFTER_END:
@@ -90,76 +79,80 @@ class Supervisor:
         self._finished.set()
 
     def _run_once(self) -> bool:
-        """True if the courier left on purpose."""
-        with _spawning:
-            if self._stopped:
-                return True
-            read_fd, write_fd = os.pipe()
+        """False if the courier died. One that was stopped on purpose, as for another run's sake, is just replaced."""
+        while not self._stopped:
+            job, done = self._job, None
+            job.folder = str(self._folder.path)
+            self._courier = courier = shared.hand_over(job, self._surroundings, self._inbox)
             try:
-                self._process = process = self._spawn(write_fd)
-            except OSError:
-                os.close(read_fd)
-                raise
+                done = self._follow(job, courier)
             finally:
-                os.close(write_fd)
-        try:
-            with open(read_fd, "rb") as reports:
-                return any(self._hear(msgspec.json.decode(line, type=Report)) for line in reports)
-        finally:
-            self._kill()
-            process.wait()
+                is_replaced = courier.was_stopped
+                shared.take_back(job, courier, is_clean=done is not None and done.is_clean)
+            if done or not is_replaced:
+                return done is not None
+        return True
 
-    def _spawn(self, write_fd: int) -> subprocess.Popen[bytes]:
-        # msgspec's JSON holds neither an infinite option nor a path that is not UTF-8.
-        job = json.dumps(msgspec.to_builtins(self._job)).encode()
-        log_fd = os.open(self._folder.path / "courier.log", _APPEND_TO_FILE, 0o666)
-        with open(log_fd, "wb") as log:
-            # A group of its own keeps the terminal's Ctrl-C away from it.
-            process = subprocess.Popen(
-                [sys.executable, "-P", str(_BOOT), str(write_fd)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[write_fd],
-                process_group=0,
-            )
-        if process.stdin:
-            with contextlib.suppress(BrokenPipeError), process.stdin:  # its death is seen on the other pipe
-                process.stdin.write(job + b"\n")
-        return process
+    def _follow(self, job: Job, courier: shared.Courier) -> Done | None:
+        courier.send(job)
+        has_told = False
+        while not (self._stopped or (courier.is_gone and self._inbox.empty())):
+            if self._ending.is_set() and not has_told:
+                courier.send(Ended(job.number))
+                has_told = True
+            if isinstance(report := self._inbox.get(), Done):
+                return report
+            if report is not None:
+                self._hear(report)
+        return None
 
-    def _hear(self, report: Report) -> bool:
+    def _hear(self, report: Report) -> None:
         self._heard_at = time.monotonic()
         match report:
             case Notice():
                 (notices.warn if report.is_warning else notices.inform)(report.text)
             case Progress():
-                self._positions = report.positions
+                self._progress = report
             case SystemSample():
                 self._on_sample(report.values)
-        return isinstance(report, Done)
 
-    def _kill(self) -> None:
-        if self._process is not None and self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # it is already gone
-                os.killpg(self._process.pid, signal.SIGKILL)
+    def restart(self) -> None:
+        """For a run whose folder has moved."""
+        if self._courier:
+            self._courier.stop()
+
+    def check_lag(self, seq: int) -> None:
+        """Call it now and then with the journal's newest event. It is asked here, as a starved courier says nothing."""
+        if time.monotonic() - self._marked_at < LAG_SECONDS:
+            return
+        progress = self._progress
+        for name, position in progress.positions.items():
+            if position < self._marked_seq and name not in progress.failing:  # an outage has its own warning
+                self._once.warn(
+                    f"lag {name}",
+                    f"{name} is over a minute behind: it is slow, or this machine is overloaded. "
+                    "The journal has its points.",
+                )
+        self._marked_at, self._marked_seq = time.monotonic(), seq
 
     def wait(self, last_seq: int) -> bool:
-        """Wait until the courier has left. False if the user would not wait; delivery then stops."""
-        self._ending.set()
+        """Wait until the courier has finished with the run. False if the user would not wait; delivery then stops."""
         self._heard_at = time.monotonic()
+        self._ending.set()
+        self._inbox.put(None)
         try:
             if not self._finished.wait(_BAR_DELAY_SECONDS):
                 with _progress_bars(last_seq) as show:
                     while not self._finished.wait(0.1) and not self._is_frozen():
-                        show(self._positions)
+                        show(self._progress.positions)
         except KeyboardInterrupt:
             return False
         finally:
-            with _spawning:
-                self._stopped = True
-                self._kill()
-            self._finished.wait(5.0)
+            self._stopped = True
+            if not self._finished.is_set():
+                self._inbox.put(None)
+                self.restart()
+                self._finished.wait(5.0)
         return True
 
     def _is_frozen(self) -> bool:

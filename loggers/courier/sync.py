@@ -65,9 +65,7 @@ def sync_run(
             outcome.errors.append(str(error))
     if assignments:
         last = last_event(folder.journal(attempt))
-        outcome.was_interrupted = not Supervisor(folder, assignments, attempt, timeout).wait(
-            last.seq if last else 0
-        )
+        outcome.was_interrupted = not Supervisor(folder, assignments, timeout).wait(last.seq if last else 0)
     outcome.backlog = {name: count for name, count in backlog(folder).items() if name in kinds}
     return outcome
 

@@ -35,6 +35,7 @@ class Worker(threading.Thread):
         super().__init__(name=assignment.name, daemon=True)
         self.position = 0
         self._folder = folder
+        self._journal, self._inode = folder.journal(assignment.through), 0
         self._assignment = assignment
         self._ended = ended
         self._report = report
@@ -47,6 +48,14 @@ class Worker(threading.Thread):
         self._busy_until = self._progress_at + _START_UP_SECONDS
         """Work that shows no progress until it is done, such as an upload, is given this long."""
 
+    @property
+    def is_done(self) -> bool:
+        return not self.is_alive() and self._delivery is not None and self._delivery.done
+
+    @property
+    def is_failing(self) -> bool:
+        return self._failed_at is not None
+
     def stalled_for(self, since: float) -> float:
         uploading_until = self._delivery.uploader.busy_until if self._delivery else 0.0
         return time.monotonic() - max(self._progress_at, self._busy_until, uploading_until, since)
@@ -55,6 +64,7 @@ class Worker(threading.Thread):
         try:
             backend = self._load()
             self._progress_at, self._busy_until = time.monotonic(), 0.0
+            self._wait_for_journal()
             path = cursor_path(self._folder, self.name, "lock")
             path.parent.mkdir(exist_ok=True)
             lock = Lock(path)
@@ -85,13 +95,31 @@ class Worker(threading.Thread):
                 )
                 self._advance(delivery)
             except Exception as error:
+                if self._wait_for_journal():
+                    continue
                 is_final = isinstance(error, BlockedError) and self._ended.is_set() and self._failures > 0
                 if is_final or isinstance(error, FormatError):
                     raise
                 self._back_off(error)
         self._report_recovery()
 
+    def _wait_for_journal(self) -> bool:
+        """True if it was gone. The trainer follows a folder that has moved, and restores one that was deleted."""
+        was_gone = False
+        while True:
+            with contextlib.suppress(OSError):
+                inode = self._journal.stat().st_ino
+                break
+            was_gone = True
+            time.sleep(0.1)
+        if self._delivery is not None and inode != self._inode:
+            was_gone = True
+            self._delivery.rewind()  # the backend may have had files in the work dir too
+        self._inode = inode
+        return was_gone
+
     def _advance(self, delivery: Delivery) -> None:
+        self._wait_for_journal()
         sending = delivery.outbox[0] if delivery.outbox else None
         if sending and isinstance(upload := sending[0], Checkpoint | Artifact):
             self._busy_until = time.monotonic() + upload_seconds(_size(self._folder, upload))

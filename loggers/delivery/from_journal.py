@@ -18,7 +18,7 @@ from loggers.delivery.ledger import ledger_path
 from loggers.delivery.pace import Pace
 from loggers.delivery.router import Router
 from loggers.delivery.uploader import Uploader
-from loggers.errors import BlockedError, UploadError
+from loggers.errors import BlockedError, ReplayError, UploadError
 from loggers.events import Checkpoint, End, Event, Resume, Status
 from loggers.journal.attempts import surviving_steps
 from loggers.journal.folder import RunFolder
@@ -54,9 +54,10 @@ class Delivery:
             save_cursor(folder, name, self._saved)
         self._heartbeat = Heartbeat(backend)
         self.uploader = Uploader(folder, name, backend, self._saved.attempt, notify)
-        self._rewind()
+        self.rewind()
 
-    def _rewind(self) -> None:
+    def rewind(self) -> None:
+        """Go back to the saved cursor, and open the backend again."""
         self.cursor = copy.deepcopy(self._saved)
         self.outbox: deque[list[Event]] = deque()
         self._router = Router(self._name, self._backend, self.cursor, self._notify)
@@ -155,8 +156,8 @@ class Delivery:
                 started = time.monotonic()
                 self._batches.send(batch)
                 self._pace.add(batch, time.monotonic() - started)
-        except BlockedError:
-            self._rewind()
+        except (BlockedError, ReplayError):
+            self.rewind()
             raise
         self.outbox.popleft()
 
@@ -214,15 +215,15 @@ class Delivery:
         if connection.is_open:
             try:
                 self.uploader.finish()
-            except BlockedError:
-                self._rewind()
+            except (BlockedError, ReplayError):
+                self.rewind()
                 raise
             self._note_skipped()
         try:
             if connection.is_open:
                 connection.close(status)
         except Exception:
-            self._rewind()
+            self.rewind()
             raise
         self.cursor.closed = self._unsaved = True
 

@@ -40,6 +40,10 @@ class RunFolder:
     def writer_lock(self) -> Path:
         return self.path / "writer.lock"
 
+    def follow(self, path: Path) -> None:
+        """For the writer of a folder that was moved. All who share this object go along."""
+        object.__setattr__(self, "path", path)
+
     def journal(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt:03d}.jsonl"
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
+import shutil
 import socket
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from loggers._util import notices
-from loggers._util.files import write_whole
+from loggers._util.files import replacing, write_whole
 from loggers._util.jsonable import clean
 from loggers.errors import ArgumentError
 from loggers.events import FORMAT_VERSION, Destination, Dropped, End, Event, Gap, Origin, Scalars, Start
@@ -97,7 +99,7 @@ class JournalWriter:
     def _create(self, path: Path) -> int:
         self._reserve.write_bytes(b"\n" * _RESERVE_BYTES)  # room for the last lines, should the disk fill
         write_whole(path, encode(self.start))  # so that no reader meets a journal without its header
-        return os.open(path, os.O_WRONLY | os.O_APPEND)
+        return os.open(path, os.O_RDWR | os.O_APPEND)
 
     def append(self, event: Event) -> None:
         """Number the event and write it. It is safe from `kill -9` on return."""
@@ -155,6 +157,38 @@ class JournalWriter:
         self.append(gap)
         notices.warn(f"recording again: {gap.describe()}")
         return self._gap is None
+
+    def is_in_place(self) -> bool:
+        """False if the journal has been moved or deleted."""
+        try:
+            return os.path.samestat(os.fstat(self._fd), os.stat(self.folder.journal(self.start.attempt)))
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def follow(self) -> bool:
+        """Take `folder` to where the journal is now. False if it is nowhere, or the system cannot tell."""
+        with contextlib.suppress(OSError):
+            path = Path(os.readlink(f"/proc/self/fd/{self._fd}"))
+            if (
+                path.name == self.folder.journal(self.start.attempt).name
+            ):  # a deleted file's name has a suffix
+                self.folder.follow(path.parent)
+                self.start.folder = clean(str(path.parent))
+                return True
+        return False
+
+    def restore(self) -> None:
+        """Write a deleted journal again, from the file that is still open."""
+        path = self.folder.journal(self.start.attempt)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock.release()
+        self._lock.acquire()  # first, or a reader would take the run for killed
+        with replacing(path) as draft, open(self._fd, "rb", closefd=False) as old, draft.open("wb") as new:
+            old.seek(0)
+            shutil.copyfileobj(old, new)
+        fd = os.open(path, os.O_RDWR | os.O_APPEND)
+        os.dup2(fd, self._fd, inheritable=False)
+        os.close(fd)
 
     def sync(self) -> None:
         os.fsync(self._fd)

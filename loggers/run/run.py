@@ -158,7 +158,7 @@ class Run(RowLogger):
     @property
     def path(self) -> Path | None:
         self._decide_for_a_question()
-        return self._path
+        return self._session.writer.folder.path if self._session else self._path
 
     @property
     def should_stop(self) -> bool:

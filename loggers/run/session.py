@@ -25,6 +25,7 @@ from loggers.delivery.in_process import InProcessDelivery
 from loggers.errors import HooklineError
 from loggers.events import Dropped, End, Event, Pause, Scalars
 from loggers.journal import staging
+from loggers.journal.folder import RunFolder
 from loggers.journal.writer import JournalWriter
 from loggers.run.transfers import TransferQueue
 from loggers.run.values import Transfer
@@ -46,7 +47,7 @@ class Session:
         system_interval: float | None,
         alerts: Settings | None = None,
     ) -> None:
-        self.folder = writer.folder
+        self._folder = writer.folder
         self.start = writer.start
         self.step = 0
         """The newest training step."""
@@ -57,24 +58,52 @@ class Session:
         self._closed = threading.Event()
         self._once = notices.Once()
         self._in_process = {
-            name: InProcessDelivery(name, backend, self.folder, self.start)
+            name: InProcessDelivery(name, backend, self._folder, self.start)
             for name, backend in in_process.items()
         }
         self.delivers_in_process = bool(in_process)
         self._has_inline_trackers = not all(backend.in_process for backend in in_process.values())
         self._has_taker = any(backend.checkpoints for backend in (*in_process.values(), *couriered.values()))
         self._hasher = ThreadPoolExecutor(1, "hookline-hasher")
-        self._cleaner = StagingCleaner(self.folder, notices.warn)
+        self._cleaner = StagingCleaner(self._folder, notices.warn)
         self._supervisor = None
         if couriered or system_interval:
             attempt = self.start.attempt
             assignments = [assignment_for(name, backend, attempt) for name, backend in couriered.items()]
-            self._supervisor = Supervisor(
-                self.folder, assignments, attempt, timeout, system_interval, self._sample
-            )
-        self._monitor = Monitor(self.folder, self.start, alerts) if alerts else None
+            self._supervisor = Supervisor(self._folder, assignments, timeout, system_interval, self._sample)
+        self._monitor = Monitor(self._folder, self.start, alerts) if alerts else None
         self._timer = threading.Thread(target=self._do_chores, name="hookline-timer", daemon=True)
         self._timer.start()
+
+    @property
+    def folder(self) -> RunFolder:
+        """For putting a file there: it is the folder as it is now, even if the work dir was moved or deleted."""
+        with self.lock:
+            if not self._closed.is_set() and os.getpid() == self._pid:
+                self._keep_folder(restore=True)
+        return self._folder
+
+    def _keep_folder(self, *, restore: bool) -> None:
+        if self.writer.is_in_place():
+            return
+        was = self._folder.path
+        if self.writer.follow():
+            notices.warn(f"the run's folder has moved from {was} to {self._folder.path}. It goes on there.")
+            if self._supervisor:
+                self._supervisor.restart()
+        elif restore:
+            try:
+                self.writer.restore()
+            except OSError as error:
+                cause = notices.describe(error)
+                self._once.warn(
+                    "lost", f"{was} was deleted and cannot be made again ({cause}). Points are being lost."
+                )
+            else:
+                notices.warn(
+                    f"{was} was deleted during the run. This attempt's journal has been written again, with all its "
+                    "points. Checkpoints, logs and other files that were there are gone."
+                )
 
     def record(self, event: Event, transfer: Transfer | None = None) -> None:
         """Write the event now or, if it or an earlier row is still on a device, as soon as that arrives."""
@@ -108,16 +137,17 @@ class Session:
         If no backend takes checkpoints, a copy is not worth its cost. Only the digest is noted, by which a later
         `hookline sync --to` can trust the original.
         """
-        if link or self._has_taker or self.folder.work_dir not in source.parents:
-            place = staging.stage(self.folder, source, link=link)
-            return place, size_of(self.folder.path / place)
+        folder = self.folder
+        if link or self._has_taker or folder.work_dir not in source.parents:
+            place = staging.stage(folder, source, link=link)
+            return place, size_of(folder.path / place)
         place, version = staging.new_place(staging.STAGED, source.name), staging.version_of(source)
 
         def note_digest() -> None:
             try:
                 sha256 = staging.digest(source)
                 if staging.version_of(source) == version:
-                    staging.leave_digest(self.folder, place, sha256)
+                    staging.leave_digest(self._folder, place, sha256)
             except FileNotFoundError:
                 pass  # pruned already, so there is nothing to replay
             except OSError as error:
@@ -172,17 +202,22 @@ class Session:
             with self._turn() as is_open:
                 if not is_open:
                     return
+                self._keep_folder(restore=seen != self.writer.seq or self._supervisor is not None)
                 self._land(wait=False)
                 self._write_alerts()
                 if self.writer.recover() and paused != seen == self.writer.seq and has_trackers:
                     self._write(Pause(time=time.time()))
                     paused = self.writer.seq
                 seen = self.writer.seq
+                for destination in self._in_process.values():
+                    destination.work_beside()
             ticks += 1
             if ticks % _TICKS_PER_FSYNC == 0 and synced != seen:
                 synced = seen
                 self._fsync()
-            if not self._supervisor:  # a courier sweeps by itself
+            if self._supervisor:  # a courier sweeps by itself
+                self._supervisor.check_lag(seen)
+            else:
                 self._cleaner.sweep()
 
     def _write_alerts(self) -> None:
@@ -204,6 +239,8 @@ class Session:
             return
         end.time = time.time()
         with self.lock:
+            # A run that is closed at exit must not bring back a temporary folder, unless a tracker is owed it.
+            self._keep_folder(restore=self._supervisor is not None or threading.main_thread().is_alive())
             self._land(wait=True)
             self._closed.set()
         self._timer.join()
@@ -228,13 +265,13 @@ class Session:
     def _report_backlog(self) -> None:
         try:
             owed = ", ".join(
-                f"{name} ({count} events)" for name, count in backlog(self.folder).items() if count
+                f"{name} ({count} events)" for name, count in backlog(self._folder).items() if count
             )
         except (OSError, HooklineError) as error:
             owed = f"unknown ({notices.describe(error)})"
         if owed:
             notices.warn(
-                f"not delivered yet: {owed}. To finish, run: ", command=sync_command(self.folder.path)
+                f"not delivered yet: {owed}. To finish, run: ", command=sync_command(self._folder.path)
             )
 
 
