@@ -95,7 +95,9 @@ class Trainer:
         def find():
             for process in self.family():
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    if not is_gone(process) and any(part.endswith("boot.py") for part in process.cmdline()):
+                    if not is_gone(process) and any(
+                        part.endswith("courier/boot.py") for part in process.cmdline()
+                    ):
                         return process
             return None
 

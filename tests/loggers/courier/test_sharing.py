@@ -100,7 +100,8 @@ def test_a_run_outlives_its_work_dir(fate, caplog):
         Path("last.pth").write_text("weights")
         run.log_checkpoint("last.pth")
     home = Path("elsewhere" if fate == "moved" else "w").absolute()
-    assert (run.path.parents[1], [fate in message for message in caplog.messages]) == (home, [True])
+    assert (run.path.parents[1], sum(f"{fate} " in message for message in caplog.messages)) == (home, 1)
+    assert "failing" not in caplog.text and "not delivered" not in caplog.text
     for record in (read_run(home), read_run(Store().mirror(run.id, "mirror"))):
         assert (record.status, record.scalars("train/loss")[0]) == ("finished", list(range(1, 11)))
     assert pull_checkpoint(run.path, "pulled", progress=False).path.read_text() == "weights"
