@@ -121,7 +121,8 @@ def _scale_x(axes: Axes, figure: Figure, letters: int) -> None:
     if figure.detail.log_x:
         axes.set_xscale("log")
         axes.xaxis.set_minor_formatter(NullFormatter())
-    else:
+    # Within less than a power of ten, a log scale may have none to label.
+    if not figure.detail.log_x or figure.detail.high < 10 * figure.detail.low:
         axes.xaxis.set_major_locator(MaxNLocator(max(3, letters // 14), steps=[1, 2, 2.5, 5, 10]))
     short = EngFormatter(sep="")
 

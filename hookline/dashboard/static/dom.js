@@ -52,12 +52,12 @@ export function showOptions(select, options, chosen) {
 }
 
 /** A name that may go on in the next line after any of its separators. */
-export const wrapped = (name) => name.split(/(?<=[_/])/).flatMap((part) => [part, el("wbr")]);
+export const wrapped = (name) => name.split(/(?<=[_/]|\.(?!\d))/).flatMap((part) => [part, el("wbr")]);
 
 /** A name that loses its middle where there is no room: names tend to differ at the end. */
-export function squeezed(name, style = "", kept = 7) {
+export function squeezed(name, style = "") {
   const letters = [...name];
-  const tail = letters.splice(-Math.min(kept, letters.length >> 1) || letters.length);
+  const tail = letters.splice(-Math.min(7, letters.length >> 1) || letters.length);
   return el(
     "span",
     { class: `squeezed ${style}` },

@@ -2,7 +2,7 @@
 
 import { coalesced, remembering } from "./api.js";
 import { readingsFor } from "./cursor.js";
-import { el, showOptions, squeezed } from "./dom.js";
+import { el, showOptions, wrapped } from "./dom.js";
 import { MARGIN, frame } from "./figure.js";
 import * as format from "./format.js";
 import { Frame } from "./frame.js";
@@ -17,13 +17,14 @@ const [BLANK, NOT_FINITE] = [0, 255];
 const [LOW, HIGH, BROKEN] = [
   [59, 130, 246],
   [240, 90, 30],
-  [190, 40, 220],
+  [160, 100, 210],
 ];
 
 function colour(cell) {
   if (cell === BLANK) return [0, 0, 0, 0];
   if (cell === NOT_FINITE) return [...BROKEN, 255];
-  return [...(cell < 127.5 ? LOW : HIGH), 2 * Math.abs(cell - 127.5)];
+  // Norms fall in any healthy run, so the low side is the paler.
+  return cell < 127.5 ? [...LOW, 127.5 - cell] : [...HIGH, 2 * (cell - 127.5)];
 }
 const COLOURS = Array.from({ length: 256 }, (_, cell) => colour(cell));
 
@@ -37,7 +38,7 @@ function paint(canvas, { cells, rows }) {
 
 const key = (decades) => [
   el("span", {}, `÷${10 ** decades}`),
-  el("span", { class: "ramp", style: `--low: rgb(${LOW}); --high: rgb(${HIGH})` }),
+  el("span", { class: "ramp", style: `--low: rgba(${LOW}, 0.5); --high: rgb(${HIGH})` }),
   el("span", {}, `×${10 ** decades} of each layer's early level`),
   el("span", { class: "swatch", style: `--run: rgb(${BROKEN})` }),
   el("span", {}, "NaN or inf"),
@@ -47,7 +48,7 @@ const item = ({ name, value, ratio }, { exact, step }, isPointed) =>
   el(
     "li",
     { class: isPointed && "pointed", title: `${name}: ${format.exact(value)} at step ${format.count(step)}` },
-    squeezed(name, "name", 16),
+    el("span", { class: "wrap" }, wrapped(name)),
     el("span", { class: `value number ${exact ? "" : "aside"}` }, format.number(value, 3) || "–"),
     ratio !== null && el("span", { class: "spread number" }, `×${format.number(ratio, 2)}`),
   );
@@ -106,9 +107,15 @@ export class LayerPanel {
       buckets: inner >> 1,
     });
     const count = Math.max(picture.layers, 1);
-    const ends = { tickvals: [1, count], ticktext: ["first", "last"], ticklabelstandoff: 4, showgrid: false };
+    const ends = {
+      tickvals: [0.5 + 0.08 * count, 0.5 + 0.92 * count],
+      ticktext: ["first", "last"],
+      ticklabelstandoff: 4,
+      showgrid: false,
+    };
     const yaxis = { ...ends, range: [count + 0.5, 0.5], fixedrange: true, zeroline: false };
     const layout = { ...frame(view), yaxis };
+    layout.xaxis.showgrid = false;
     await this.#frame.draw({ data: [{ x: [], y: [] }], layout, config: CONFIG }, view, view.alerts);
     const bottom = layout.margin.b;
     this.#canvas.style.cssText = `left: ${MARGIN.l}px; top: ${MARGIN.t}px; width: ${inner}px; height: ${height - MARGIN.t - bottom}px`;

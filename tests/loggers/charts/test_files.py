@@ -33,6 +33,10 @@ def test_an_svg_has_the_panels_the_marks_and_the_names_as_text(work):
     assert "train/grad_norm" not in found
 
 
+def test_a_narrow_log_axis_has_labels(work):
+    assert {"120", "180"} <= texts(plot_runs(work, "p.svg", tags="train/loss", log_x=True, xlim=(110, 190)))
+
+
 def test_tags_axis_and_log_scale_can_be_chosen(work, caplog):
     found = texts(plot_runs([work], "p.svg", tags=["learning_rate"], axis="epoch", log=["learning_rate"]))
     assert {"epoch", "1e-5"} <= found
