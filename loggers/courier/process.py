@@ -115,7 +115,7 @@ class _Server:
 def main(report_fd: int, trainer: int) -> None:
     for number in JOB_SIGNALS:
         signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)  # we were started with them blocked
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # we were started with them blocked
     sys.stdout = sys.stderr = _Log(sys.stderr.buffer)
     os.set_inheritable(report_fd, False)
     os.set_blocking(report_fd, False)

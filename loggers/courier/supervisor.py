@@ -63,7 +63,8 @@ class Supervisor:
 
     def _keep_running(self) -> None:
         # A new courier inherits this thread's mask, which protects it until it has handlers.
-        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+        # Without SIGPIPE in it, an order to a dead courier would end a script that has restored that signal.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (*JOB_SIGNALS, signal.SIGPIPE))
         restarts = restarts_after_end = 0
         while restarts_after_end <= _MAX_RESTARTS_AFTER_END:
             try:

@@ -22,7 +22,8 @@ from loggers.journal.staging import slot_of
 
 _RECOVERY_ROWS = 10
 """A loss that is finite again this soon after a save came from a bad batch or an AMP overflow, not from the weights."""
-_MAX_EVENTS_AWAY = 2000
+_MAX_VALUES_AWAY = 200_000
+"""How far from a save a loss is looked for, since a run may log none."""
 
 
 class Saves:
@@ -83,7 +84,11 @@ def _judge(journal: Path, offset: int) -> tuple[bool, bool]:
 
 def _losses_are_finite(events: Iterable[Event]) -> Iterator[bool]:
     """For each training row that has a loss: `loss` itself, or else all the values that are named as one."""
-    for row in itertools.islice(events, _MAX_EVENTS_AWAY):
+    passed = 0
+    for row in events:
+        if passed > _MAX_VALUES_AWAY:
+            return
+        passed += 20 + (len(row.values) if isinstance(row, Scalars) else 0)  # a line costs about 20 values
         if isinstance(row, Scalars) and row.mode == "train":
             named = (name for name in row.values if "loss" in name.lower() and has_word(name, ["loss"]))
             if names := ["loss"] if "loss" in row.values else list(named):

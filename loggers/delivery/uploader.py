@@ -155,6 +155,8 @@ class Uploader:
             replace(saves.by_slot[slot], tags=tags) for slot, tags in queue.items() if slot in saves.by_slot
         ]
         files = list(itertools.takewhile(lambda each: each.step == known[0].step, known))
+        if not files:  # a full disk can keep an inline tracker's checkpoint out of the journal
+            self._notify("a checkpoint that the journal lacks was not uploaded")
         for each in files:
             self._given_up.discard(slot := slot_of(each.file))
             if (upload := ledger.uploads.get(slot)) and not upload.stays:

@@ -30,6 +30,7 @@ class TrackerHook(LoggerHook):
 
     Args:
         checkpoints: which checkpoints to upload.
+        upload_every: the least number of seconds between two uploads of `last` or `best`.
         delivery: "process" or "inline"; by default `HOOKLINE_DELIVERY`, or "process".
         timeout: seconds to wait at the end for a delivery that does not advance.
         system_metrics: have the courier sample CPU, memory and GPU use.
@@ -47,6 +48,7 @@ class TrackerHook(LoggerHook):
         by_epoch: bool = True,
         *,
         checkpoints: CheckpointPolicy = None,
+        upload_every: float = 0.0,
         delivery: str | None = None,
         timeout: float | None = None,
         system_metrics: bool = False,
@@ -60,6 +62,7 @@ class TrackerHook(LoggerHook):
         super().__init__(interval, ignore_last, reset_flag, by_epoch)
         delivery_mode(delivery), delivery_timeout(timeout)
         self.checkpoints = checkpoints
+        self.upload_every = upload_every
         self.delivery = delivery
         self.timeout = timeout
         self.system_metrics = system_metrics
@@ -164,7 +167,11 @@ class TrackerHook(LoggerHook):
         run.record(Artifact(name=name, step=run.step, file=file, kind=kind, to=to, metadata=metadata or {}))
 
     def _common(self) -> dict[str, Any]:
-        return self._cadence() | {"checkpoints": self.checkpoints, "exclude": TIMING}
+        return self._cadence() | {
+            "checkpoints": self.checkpoints,
+            "upload_every": self.upload_every,
+            "exclude": TIMING,
+        }
 
     def _as_inline(self, backend: Backend) -> Backend:
         return self._inline_backend(**asdict(backend)) if self._inline_backend else backend

@@ -78,9 +78,10 @@ class Session:
     @property
     def folder(self) -> RunFolder:
         """For putting a file there: it is the folder as it is now, even if the work dir was moved or deleted."""
-        with self.lock:
-            if not self._closed.is_set() and os.getpid() == self._pid:
-                self._keep_folder(restore=True)
+        if os.getpid() == self._pid:
+            with self._turn() as is_open:
+                if is_open:
+                    self._keep_folder(restore=True)
         return self._folder
 
     def _keep_folder(self, *, restore: bool) -> None:

@@ -3,6 +3,7 @@
 It prints `<step>` after each `log` has returned. A point's value is `100 * step + attempt`.
 """
 
+import contextlib
 import json
 import os
 import select
@@ -25,10 +26,18 @@ def train(
     workers=0,
     seconds=0.0,
     wide_every=0,
+    sibling=None,
     **options,
 ):
-    configured = [configure(backend_class(name), settings) for name, settings in backends.items()]
-    with Run(work_dir, configured, resume=resume, config={"lr": 0.1}, **options) as run:
+    """`sibling` is the work dir of a second run, which shares the courier and gets the loss too."""
+
+    def configured():
+        return [configure(backend_class(name), settings) for name, settings in backends.items()]
+
+    with (
+        Run(sibling, configured(), **options) if sibling else contextlib.nullcontext() as beside,
+        Run(work_dir, configured(), resume=resume, config={"lr": 0.1}, **options) as run,
+    ):
         attempt, step = run.state_dict()["attempt"], run.step
         if workers:
             import torch
@@ -48,6 +57,8 @@ def train(
             if wide_every and step % wide_every == 0:
                 row |= dict.fromkeys(WIDE_NAMES, row["loss"])
             run.log(row, step)
+            if beside:
+                beside.log({"loss": row["loss"]}, step)
             if step % save_every == 0:
                 checkpoint = Path(work_dir) / "last.json"
                 checkpoint.write_text(json.dumps(run.state_dict()))
