@@ -2,6 +2,7 @@ import json
 import math
 import multiprocessing
 import pickle
+import shlex
 import threading
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from typer.testing import CliRunner
 
 from hookline.cli import app
-from loggers import Run, StoreBackend, read_run
+from loggers import HooklineError, Run, StoreBackend, pull_checkpoint, read_run
 
 
 def counts(path="w"):
@@ -161,3 +162,17 @@ def test_a_pickled_run_warns_and_leaves_the_run_alone(caplog):
         copy.close()
         assert (copy.id, read_run("w").status) == (run.id, "running")
     assert "forked process" in caplog.text
+
+
+def test_a_later_config_adds_to_an_earlier_one_at_every_depth():
+    with Run("w", [StoreBackend(store="store")], config={"optim": {"lr": 0.1}}, delivery="inline") as run:
+        run.log_config({"optim": {"n": 5}})
+    assert read_run("w").config == read_run("store").config == {"optim": {"lr": 0.1, "n": 5}}
+
+
+def test_the_command_that_pull_suggests_quotes_its_path():
+    with Run("my runs; x", []) as run:
+        run.log({"loss": 1.0})
+    with pytest.raises(HooklineError) as raised:
+        pull_checkpoint(run.path, "out")
+    assert f"hookline sync {shlex.quote(str(run.path))}" in str(raised.value)
