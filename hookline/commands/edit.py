@@ -61,9 +61,8 @@ def edit(
     )
     if change == Edit():
         raise ArgumentError("nothing to change: give --name, --tag, --untag, --note or --close")
-    with attach(
-        folders[0].path if folders else f"store://{found.id}?store={found.stores[0].url}", trust=trust
-    ) as side:
+    place = folders[0].path if folders else f"store://{found.id}?store={found.stores[0].url}"
+    with attach(place, trust=trust) as side:
         side.record(change)
     typer.echo(printable(f"Edited {change.name or found.line.name} ({found.id})"))
 

@@ -12,15 +12,18 @@ from __future__ import annotations
 
 import graphlib
 import heapq
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
+from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from loggers.errors import ArgumentError, FormatError
 from loggers.events import Edit, Origin, Status
+from loggers.journal.folder import RunFolder
 
 
 class AttemptFacts(msgspec.Struct, kw_only=True):
@@ -75,11 +78,12 @@ def branch_id(run: str, uid: str) -> str:
 
 def branch_name(first: AttemptFacts, inherited: str) -> str:
     """A branch that was given no name of its own is called after its work dir."""
-    return (first.name == inherited and first.folder.rpartition("/runs/")[0].rpartition("/")[2]) or first.name
+    work_dir = RunFolder(Path(first.folder)).work_dir.name
+    return work_dir if work_dir and first.name == inherited else first.name
 
 
 def harms_finished(step: float, last_step: float, is_renamed: bool) -> bool:
-    """Whether going on from `step` in another work dir would. Extending a finished run does it no harm."""
+    """Whether a resume from `step`, in another work dir, would cut or rename a run that finished at `last_step`."""
     return is_renamed or step < last_step
 
 
@@ -128,10 +132,13 @@ class History(Generic[A]):
         self._parent_of: dict[str, A | None] = {}
         for attempt in self.attempts.values():
             self._parent_of[attempt.uid] = self._find_parent(attempt)
-        guests = [each for each in self.attempts.values() if each.is_guest]
-        edits = [(self.parent_of(guest), guest.edit) for guest in guests if guest.edit]
-        self._new_names = {edit.name for _, edit in edits}
-        self._closed_as = {of.uid: edit.status for of, edit in edits if of and edit.status}
+        guests = _as_written([each for each in self.attempts.values() if each.is_guest])
+        self._edited_names = {guest.edit.name for guest in guests if guest.edit and guest.edit.name}
+        self._closed_as: dict[str, Status] = {}
+        for guest in guests:
+            host = self.parent_of(guest)
+            if host and guest.edit and guest.edit.status and not _has_outlived(host, guest):
+                self._closed_as[host.uid] = guest.edit.status
         for attempt in self._in_order():
             self._place(attempt).attempts.append(attempt)
         for guest in guests:
@@ -209,16 +216,10 @@ class History(Generic[A]):
         if (named := self.attempts.get(uid)) is not None:
             return self.parent_of(named) if named.is_guest else named
 
-        def likeness(each: A) -> tuple[bool, bool, bool, int, int, int]:
+        def likeness(each: A) -> tuple[int, ...]:
             is_named, reach = each.number == number, each.last_step or 0
-            return (
-                is_named,
-                is_named and reach >= step,
-                each.home == home,
-                each.number,
-                each.arrival or 0,
-                reach,
-            )
+            has_the_step = is_named and reach >= step
+            return is_named, has_the_step, each.home == home, each.number, each.arrival or 0, reach
 
         return max((each for each in among if not each.is_guest), key=likeness, default=None)
 
@@ -232,17 +233,13 @@ class History(Generic[A]):
         by_arrival = all(each.arrival is not None for each in trained)
 
         def rank(each: A) -> tuple[Any, ...]:
-            fate = {"finished": 1, "running": 2}.get(self._status(each), 0)
+            status, reach = self._status(each), each.last_step or 0
+            arrival = each.arrival if by_arrival else 0
             is_renamed = each.name != (self.parent_of(each) or each).name
-            reach = (each.last_step or 0) * (-1 if fate == 1 else 1)
-            return (
-                by_arrival and each.arrival,
-                is_renamed,
-                fate,
-                each.number,
-                reach,
-                each.uid,
-            )
+            fate = {"finished": 1, "running": 2}.get(status, 0)
+            # The furthest should keep the run: the first that finished does, and otherwise the last.
+            distance = -reach if status == "finished" else reach
+            return arrival, is_renamed, fate, each.number, distance, each.uid
 
         graph: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
         newest_at: dict[str, A] = {}
@@ -255,7 +252,8 @@ class History(Generic[A]):
         while graph.is_active():
             for uid in graph.get_ready():
                 heapq.heappush(ready, rank(self.attempts[uid]))
-            ordered.append(self.attempts[uid := heapq.heappop(ready)[-1]])
+            *_, uid = heapq.heappop(ready)
+            ordered.append(self.attempts[uid])
             graph.done(uid)
         return ordered
 
@@ -280,21 +278,14 @@ class History(Generic[A]):
 
     def _harms_a_finished_run(self, attempt: A, line: Line[A]) -> bool:
         """By renaming it, or by cutting its curves from another work dir."""
-        names = {attempt.name} if attempt.name not in self._new_names else {it.name for it in line.attempts}
-        finished = [each for each in line.attempts if self._status(each) == "finished"]
-        if not (
-            foreign := [each for each in finished if each.name not in names or each.home != attempt.home]
-        ):
-            return False
-        before, after = self._path(line.tip), self._path(attempt)
-        return any(
-            harms_finished(
-                after.get(each.uid, -inf),
-                min(before.get(each.uid, -inf), each.last_step or 0),
-                is_renamed=each is line.tip and each.name not in names,
-            )
-            for each in foreign
-        )
+        for earlier in line.attempts:
+            is_renamed = attempt.name not in (earlier.name, *self._edited_names)
+            if self._status(earlier) == "finished" and (is_renamed or earlier.home != attempt.home):
+                kept = self._path(attempt).get(earlier.uid, -inf)
+                shown = min(self._path(line.tip).get(earlier.uid, -inf), earlier.last_step or 0)
+                if harms_finished(kept, shown, is_renamed and earlier is line.tip):
+                    return True
+        return False
 
     def _status(self, attempt: A) -> Status:
         has_no_end = attempt.status in ("running", "killed")
@@ -309,7 +300,11 @@ class History(Generic[A]):
         line.tags = {key: v for each in (*line.guests, *line.attempts) for key, v in each.tags.items()}
         for guest in line.guests:
             if edit := guest.edit:
-                if edit.name and tip.name in (guest.name, *self._new_names):
+                name_then = (self.parent_of(guest) or tip).name
+                if edit.name and tip.name in (
+                    name_then,
+                    *self._edited_names,
+                ):  # else a resume renamed it since
                     line.name = edit.name
                 line.tags = {key: v for key, v in (line.tags | edit.tags).items() if v is not None}
                 line.note = line.note if edit.note is None else edit.note
@@ -320,6 +315,26 @@ def histories(attempts: Iterable[A]) -> list[History[A]]:
     for attempt in attempts:
         by_run.setdefault(attempt.run, []).append(attempt)
     return [History(each) for each in by_run.values()]
+
+
+def _as_written(guests: list[A]) -> list[A]:
+    """Guests in one folder are numbered in order. Between folders, only a store knows which came first."""
+    in_folder: dict[Path, deque[A]] = defaultdict(deque)
+    for guest in guests:
+        in_folder[_main_folder(guest)].append(guest)
+    arrived = sorted(guests, key=lambda guest: inf if guest.arrival is None else guest.arrival)
+    return [in_folder[_main_folder(guest)].popleft() for guest in arrived]
+
+
+def _has_outlived(attempt: AttemptFacts, closer: AttemptFacts) -> bool:
+    """Whether it trains on after `edit --close`. Only in its own folder does a lock prove that it is dead."""
+    if attempt.status != "running" or closer.origin is None or _main_folder(closer) == _main_folder(attempt):
+        return False
+    return (attempt.last_step or 0) > closer.origin.step
+
+
+def _main_folder(attempt: AttemptFacts) -> Path:
+    return RunFolder(Path(attempt.folder)).main.path
 
 
 def _by_number(attempt: AttemptFacts) -> tuple[int, int, str]:

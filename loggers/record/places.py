@@ -60,17 +60,16 @@ class Place:
             raise RunNotFoundError(
                 f"{self} is a file, not a run's folder. `hookline import` turns old logs into runs."
             )
-        if (
-            is_store(self.url) and not (self.folder / RUNS).exists()
-        ):  # a walk through its blobs would find nothing
-            return Listing(self._stored(self.url))
+        if is_store(self.url) and not (self.folder / RUNS).exists():
+            return Listing(self._stored(self.url))  # a walk through its blobs would find nothing
         listing = list_folders(find_runs(self.folder))
         markers = [
             *self.folder.glob(MARKER),
             *(self.folder.glob(f"*/{MARKER}") if self._inner_stores else ()),
         ]
         for marker in sorted(markers):
-            listing.copies += [] if marker.parent.is_symlink() else self._stored(str(marker.parent))
+            if not marker.parent.is_symlink():
+                listing.copies += self._stored(str(marker.parent))
         return listing
 
     def _stored(self, url: str) -> list[Copy]:
@@ -86,5 +85,6 @@ def list_folders(folders: list[RunFolder]) -> Listing:
         try:
             listing.copies += map(Copy, read_attempts(folder))
         except (HooklineError, OSError) as error:
-            listing.errors += [error] if folder.path.exists() else []
+            if folder.path.exists():  # else it was removed since it was found
+                listing.errors.append(error)
     return listing

@@ -5,8 +5,10 @@ from __future__ import annotations
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from loggers.errors import ArgumentError
+from loggers._util import notices
+from loggers.errors import ArgumentError, FormatError
 from loggers.journal.attempts import LocalAttempt
 from loggers.journal.folder import RUNS, RunFolder
 from loggers.journal.lineage import AttemptFacts
@@ -16,6 +18,9 @@ from loggers.record.places import Copy, Listing, list_folders
 from loggers.store import Store
 from loggers.store.gc import Retention, collect
 from loggers.store.removal import remove_attempts
+
+_SEARCH_DEPTH = 3
+"""Of work dirs below the current folder. A walk through all of it may meet a dataset."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,10 @@ class Removal:
     def carry_out(self) -> None:
         if (store := self.store) is not None:
             remove_attempts(store, self.run.line.tip.run, {attempt.uid for attempt in self.attempts})
-            collect(store, Retention())
+            try:
+                collect(store, Retention())
+            except FormatError as error:
+                notices.warn(f"the run is removed, but its checkpoints still take up space: {error}")
         for folder in self.folders:
             if folder.path.exists():  # a side goes with its run
                 shutil.rmtree(folder.path)
@@ -60,11 +68,8 @@ def check_removals(removals: Sequence[Removal]) -> None:
         needing = [
             f"{other.line.name} ({other.folders[0].path if other.folders else other.id})"
             for other in finder.runs()
-            if any(
-                other.id not in named if each.uid in doomed else _start_of(each, finder) in ours
-                for each in other.line.attempts
-                if each.uid in ours or each.uid not in doomed
-            )
+            if (other.id not in named and any(each.uid in ours for each in other.line.attempts))
+            or any(each.uid not in doomed and _start_of(each, finder) in ours for each in other.line.attempts)
         ]
         if needing:
             raise ArgumentError(
@@ -75,14 +80,19 @@ def check_removals(removals: Sequence[Removal]) -> None:
 def _start_of(attempt: AttemptFacts, finder: Finder) -> str | None:
     """The uid of the attempt that it goes on from."""
     origin, history = attempt.origin, finder.history(attempt.run)
-    start = finder.history(origin.run).at(origin) if origin else history.parent_of(attempt)
+    try:
+        start = finder.history(origin.run).at(origin) if origin else history.parent_of(attempt)
+    except FormatError:  # a damaged run, which cannot be the one that is being removed
+        return None
     return start.uid if start else None
 
 
 def _surroundings(removal: Removal) -> Iterator[Listing]:
-    """Wherever a fork may be: the store, the work dirs beside this one, and what this user forked elsewhere."""
+    """Wherever a fork may be: the store, work dirs near the run or this folder, and what this user forked."""
     if (store := removal.store) is not None:
         yield Listing([Copy(attempt, store) for attempt in store.attempts()])
-    nearby = {folder.work_dir.parent for folder in removal.folders}
-    folders = [RunFolder(path) for root in nearby for path in root.glob(f"*/{RUNS}/*") if path.is_dir()]
-    yield list_folders([*removal.folders, *folders, *dependents(removal.run.line.tip.run)])
+    searches = {(folder.work_dir.parent, 1) for folder in removal.folders}
+    searches |= {(Path.cwd(), depth) for depth in range(_SEARCH_DEPTH + 1)}
+    paths = {path for root, depth in searches for path in root.glob("*/" * depth + f"{RUNS}/*/")}
+    nearby = [RunFolder(path) for path in sorted(paths)]
+    yield list_folders([*removal.folders, *nearby, *dependents(removal.run.line.tip.run)])

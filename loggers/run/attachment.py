@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -19,8 +19,8 @@ from loggers.delivery.backlog import backlog
 from loggers.delivery.destinations import recorded_destinations, restore_backend
 from loggers.errors import ArgumentError, HooklineError, RunNotFoundError
 from loggers.events import Checkpoint, Destination, Event, Origin, Scalars, Status
-from loggers.journal.attempts import LocalAttempt, newest_attempt, read_family
-from loggers.journal.folder import RunFolder
+from loggers.journal.attempts import newest_attempt, read_family
+from loggers.journal.folder import RunFolder, find_runs
 from loggers.journal.lineage import History, Line
 from loggers.journal.origins import attempts_at
 from loggers.journal.writer import new_uid, run_folder
@@ -48,25 +48,21 @@ def attach(
         trust: contact the hosts that someone else's run names.
     """
     history, line, origin, store = _find(run)
-    local = [
-        each
-        for each in attempts_at([line.tip.folder, *origin.places], origin.run)
-        if each.uid == line.tip.uid
-    ]
-    scratch = None if local else tempfile.mkdtemp(prefix="hookline-attached-")
-    folder = local[0].run_folder if local else run_folder(scratch or "", origin.run)
+    in_reach = attempts_at([*origin.places, line.tip.folder], origin.run)
+    folder = next((each.run_folder for each in in_reach if each.uid == line.tip.uid), None)
     if backends is None:
-        recorded = (
-            [each for each, _ in recorded_destinations(folder).values()] if local else line.tip.destinations
-        )
-        backends = _restored(recorded, store, trust)
+        backends = _restored(_destinations(folder) if folder else line.tip.destinations, store, trust)
+    scratch = None
+    if folder is None:  # the journal waits in a temporary folder until it is delivered
+        scratch = tempfile.mkdtemp(prefix="hookline-attached-")
+        folder = run_folder(scratch, origin.run)
     after = max(each.number for each in history.attempts.values())
     beginning = Beginning(folder.side(new_uid()), origin.run, line.name, origin, after)
     return Attachment(beginning, line.id, backends, timeout, scratch)
 
 
 class Attachment(Run):
-    """A `Run` that never trains. It has a journal of its own, so any number may write at once."""
+    """A `Run` that never trains. It has a journal of its own, so any number may write at once, on any rank."""
 
     def __init__(
         self,
@@ -78,9 +74,12 @@ class Attachment(Run):
     ) -> None:
         self._beginning, self._scratch = beginning, scratch
         super().__init__(beginning.folder.work_dir, backends, timeout=timeout, provenance=False, alerts=False)
-        self._decide(must=True)
         self._continuation = None
-        self.id = self.id and run_id
+        self.id = run_id
+
+    def _writes_on_this_rank(self) -> bool:
+        """Evaluation is often shared out among ranks, each with checkpoints of its own to score."""
+        return True
 
     def _plan_beginning(self, *_: object) -> Beginning:
         return self._beginning
@@ -99,38 +98,61 @@ class Attachment(Run):
             shutil.rmtree(scratch)
 
 
-def _find(run: StrPath | Mapping[str, Any]) -> tuple[History[Any], Line[Any], Origin, Store | None]:
+class _Target(NamedTuple):
+    """The run to attach to, the point in it, and the store in which it was found, if in one."""
+
     history: History[Any]
+    line: Line[Any]
+    origin: Origin
+    store: Store | None = None
+
+
+def _find(run: StrPath | Mapping[str, Any]) -> _Target:
     if isinstance(run, Mapping):
-        origin, store = origin_in(run, "attach's argument"), None
-        history = History(attempts_at(origin.places, origin.run))
-        urls = filter(is_store, [*origin.places, store_url()])
-        while not history.attempts and (url := next(urls, None)):
-            store = Store(url)
-            history = History(store.attempts(origin.run))
-        if (attempt := history.at(origin)) is None:
-            raise RunNotFoundError(
-                f"run {origin.run} is not in {', '.join(origin.places) or 'a work dir here'}, nor in the default "
-                f"store. Attach to store://{origin.run}?store=URL instead."
-            )
-        return history, history.line_of(attempt), replace(origin, uid=attempt.uid), store
+        return _by_state(origin_in(run, "attach's argument"))
     if not isinstance(run, str | os.PathLike):
         raise ArgumentError(
             f"attach takes a run's folder, a state_dict() or a store:// reference, not {run!r}"
         )
-    if is_reference(run):
-        name, _, url = parse_reference(str(run))
-        run_id = (store := Store(url)).run(name).id
-        history = History(store.attempts(run_id))
-        line = next(each for each in history.lines if each.id == run_id)
-        return history, line, end_of(history, line, [redact_text(store.url)]), store
-    newest: LocalAttempt = newest_attempt(run)
+    return _by_reference(str(run)) if is_reference(run) else _by_folder(run)
+
+
+def _by_state(origin: Origin) -> _Target:
+    history: History[Any] = History(attempts_at(origin.places, origin.run))
+    store, urls = None, filter(is_store, [*origin.places, store_url()])
+    while not history.attempts and (url := next(urls, None)):
+        store = Store(url)
+        history = History(store.attempts(origin.run))
+    if (attempt := history.at(origin)) is None:
+        raise RunNotFoundError(
+            f"run {origin.run} is not in {', '.join(origin.places) or 'a work dir here'}, nor in the default "
+            f"store. Attach to store://{origin.run}?store=URL instead."
+        )
+    return _Target(history, history.line_of(attempt), replace(origin, uid=attempt.uid), store)
+
+
+def _by_reference(reference: str) -> _Target:
+    name, _, url = parse_reference(reference)
+    store = Store(url)
+    run_id = store.run(name).id
+    history = History(store.attempts(run_id))
+    line = next(each for each in history.lines if each.id == run_id)
+    return _Target(history, line, end_of(history, line, [redact_text(store.url)]), store)
+
+
+def _by_folder(path: StrPath) -> _Target:
+    if os.path.isdir(path) and is_store(path) and not find_runs(path):
+        raise ArgumentError(f"{path} is a store. Name one of its runs: store://RUN?store={path}")
+    newest = newest_attempt(path)
     family = read_family(newest.run_folder)
-    origins = (each.origin for each in family if each.origin and each.origin.run == newest.run)
-    history = History(
-        [*attempts_at([place for each in origins for place in each.places], newest.run), *family]
-    )
-    return history, history.line_of(newest), end_of(history, history.line_of(newest)), None
+    earlier_places = [place for each in family if each.origin for place in each.origin.places]
+    history = History([*attempts_at(earlier_places, newest.run), *family])
+    line = history.line_of(newest)
+    return _Target(history, line, end_of(history, line))
+
+
+def _destinations(folder: RunFolder) -> list[Destination]:
+    return [destination for destination, _ in recorded_destinations(folder).values()]
 
 
 def _restored(recorded: Iterable[Destination], store: Store | None, trust: bool) -> list[Backend]:

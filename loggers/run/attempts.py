@@ -35,15 +35,17 @@ class Beginning:
     knows_its_step: bool = True
     """False if it was resumed by id, so that its rows have to tell where it goes on."""
     when_in_use: Beginning | None = None
+    """What to do instead if another process is writing `folder`."""
 
 
 def plan_beginning(work_dir: Path, name: str | None, resume: ResumeArgument, fork: ForkArgument) -> Beginning:
     """Changes nothing on the disk."""
-    if resume and fork:
+    is_fork = bool(fork) or isinstance(fork, Mapping | str)  # an empty one is a mistake, and is refused
+    if resume and is_fork:
         raise ArgumentError("give resume= to go on with a run, or fork= to start a new one from it, not both")
     run_id = new_run_id()
     fresh = Beginning(run_folder(work_dir, run_id), run_id, clean(str(name or work_dir.name)))
-    if fork:
+    if is_fork:
         return Beginning(fresh.folder, run_id, fresh.name, fork_origin(fork, work_dir))
     if not resume:
         return fresh
@@ -80,21 +82,33 @@ def _resumed(
 ) -> Beginning:
     """An attempt goes beside the run's folder, as a side, if it must not use that folder's journal and cursors."""
     folder = run_folder(work_dir, origin.run)
-    history = History(attempts_at([str(folder.path), *origin.places], origin.run))
-    side, saved_name, is_renamed = folder.side(new_uid()), origin.name, False
+    history = History(attempts_at([*origin.places, str(folder.path)], origin.run))
+    side, goes_aside = folder.side(new_uid()), False
     if parent := history.at(origin):
         line = history.line_of(parent)
-        saved_name = line.name if line.id == line.tip.run else line.tip.name
-        origin = replace(origin, name=saved_name, branch=origin.branch if line.id == origin.run else line.id)
-        if line.tip.run_folder.main.path.resolve() == folder.path.resolve():
-            folder = line.tip.run_folder
-            is_renamed = line.status == "finished" and name not in (None, line.name, line.tip.name)
-    name = clean(str(name or saved_name or work_dir.name))
+        tip, is_branch = line.tip, line.id != origin.run
+        origin = (
+            replace(origin, name=tip.name, branch=line.id) if is_branch else replace(origin, name=line.name)
+        )
+        if tip.run_folder.main.path.resolve() == folder.path.resolve():
+            folder = tip.run_folder
+            goes_aside = line.status == "finished" and name not in (None, line.name, tip.name)
+            if _is_a_copy(tip):  # it is another work dir, and shares no cursor with the original from here on
+                goes_aside, origin = True, replace(origin, places=[*origin.places, tip.folder])
+    name = clean(str(name or origin.name or work_dir.name))
     after = max([origin.attempt, *(each.number for each in history.attempts.values() if not each.is_guest)])
     aside = Beginning(side, origin.run, name, origin, after, knows_its_step)
-    if is_renamed:
+    if goes_aside:
         return aside
     return Beginning(folder, origin.run, name, origin, after, knows_its_step, when_in_use or aside)
+
+
+def _is_a_copy(attempt: LocalAttempt) -> bool:
+    """Its journal is still where it was written, as well. A folder that was moved is no copy."""
+    try:
+        return not Path(attempt.folder, Path(attempt.journal).name).samefile(attempt.journal)
+    except OSError:
+        return False
 
 
 def open_journal(

@@ -34,9 +34,12 @@ class Gate:
         self._early: list[Callable[[], None]] = []
         _gates.add(self)
 
+    def _writes_on_this_rank(self) -> bool | None:
+        return is_writer()
+
     def _open_if_writer(self, opener: Callable[[Any], None]) -> bool:
         """`opener(self)` is called now, later or never. False for never."""
-        if (writes := is_writer()) is None:
+        if (writes := self._writes_on_this_rank()) is None:
             self._opener = opener
         elif writes:
             opener(self)
@@ -44,7 +47,7 @@ class Gate:
 
     def _decide(self, *, must: bool) -> None:
         """With `must`, a task that is in no process group by now works alone, and so has a run of its own."""
-        if (opener := self._opener) is None or ((writes := is_writer()) is None and not must):
+        if (opener := self._opener) is None or ((writes := self._writes_on_this_rank()) is None and not must):
             return
         self._opener, early, self._early = None, self._early, []
         if writes is not False:
@@ -95,7 +98,7 @@ def logging_call(
                     self._early.append(functools.partial(call, self, *kept, **kwargs))
                 elif self._is_copy:
                     self.drops.once.warn("fork", _FORKED)
-                elif self.closed and is_writer():
+                elif self.closed and self._writes_on_this_rank():
                     what = describe(args, kwargs)
                     self.drops.once.warn(f"closed {what}", f"{what} was not logged: the run is closed")
             except Exception as error:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from loggers._util import notices
 from loggers._util.jsonable import clean
-from loggers.errors import ArgumentError, RunNotFoundError
+from loggers.errors import ArgumentError, FormatError, RunNotFoundError
 from loggers.events import Checkpoint, Origin, Start
 from loggers.journal.attempts import LocalAttempt, read_family
 from loggers.journal.folder import RUNS, RunFolder, find_runs, is_safe_name
 from loggers.journal.lineage import AttemptFacts, History, Line
 from loggers.journal.origins import attempts_at, signature_of, trusted_places
 from loggers.journal.reader import find_events, last_rows
+
+if TYPE_CHECKING:
+    from loggers.store import Store
+    from loggers.store.layout import Attempt
 
 ResumeArgument = bool | str | Mapping[str, Any] | None
 ForkArgument = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -44,7 +48,8 @@ def origin_in(state: Mapping[str, Any], argument: str, work_dir: Path | None = N
     places = trusted_places(origin)
     folder = RunFolder(Path(places[0])) if places and os.path.isabs(places[0]) else None
     if "places" not in state or (folder and not folder.path.exists()):
-        around = folder.work_dir.parent if folder else work_dir.parent if work_dir else Path.cwd()
+        neighbour = folder.work_dir if folder else work_dir
+        around = neighbour.parent if neighbour else Path.cwd()
         places = [*(clean(str(path)) for path in around.glob(f"*/{RUNS}/{origin.run}")), *places]
     return replace(origin, places=places)
 
@@ -61,7 +66,7 @@ def fork_origin(fork: ForkArgument, work_dir: Path) -> Origin:
         if "step" not in fork:
             raise ArgumentError("fork needs a step: pass the whole state_dict() that the checkpoint holds")
         return _checked(origin_in(fork, "fork", work_dir))
-    if not isinstance(fork, str | os.PathLike):
+    if not (fork and isinstance(fork, str | os.PathLike)):
         raise ArgumentError(
             f"fork must be a state_dict(), a checkpoint or a store:// reference, not {fork!r}"
         )
@@ -70,7 +75,8 @@ def fork_origin(fork: ForkArgument, work_dir: Path) -> Origin:
 
 def _origin_at(attempt: AttemptFacts, history: History[Any], step: int, places: Sequence[str]) -> Origin:
     here = [clean(str(attempt.run_folder.path))] if isinstance(attempt, LocalAttempt) else []
-    branch = run_id if (run_id := history.line_of(attempt).id) != attempt.run else ""
+    run_id = history.line_of(attempt).id
+    branch = "" if run_id == attempt.run else run_id
     return Origin(attempt.run, step, attempt.number, attempt.uid, attempt.name, branch, [*here, *places])
 
 
@@ -80,10 +86,22 @@ def _in_store(reference: str) -> Origin:
     from loggers.store.snapshots import owner_of
 
     store, snapshot = find_reference(reference)
-    attempt = owner_of(snapshot, history := History(store.attempts(snapshot.run)))
-    return _origin_at(
-        attempt, history, snapshot.step, [*filter(os.path.isabs, [attempt.folder]), redact_text(store.url)]
-    )
+    history = History(store.attempts(snapshot.run))
+    attempt = owner_of(snapshot, history)
+    _refuse_cycle(store, snapshot.run)
+    folders = [attempt.folder] if os.path.isabs(attempt.folder) else []
+    return _origin_at(attempt, history, snapshot.step, [*folders, redact_text(store.url)])
+
+
+def _refuse_cycle(store: Store, run_id: str) -> None:
+    seen: set[str] = set()
+    while run_id not in seen:
+        seen.add(run_id)
+        origins = (each.origin for each in store.attempts(run_id) if each.origin)
+        if (parent := next((each.run for each in origins if each.run != run_id), None)) is None:
+            return
+        run_id = parent
+    raise FormatError(f"fork: the store {store} is damaged: run {run_id} is forked from itself in a cycle")
 
 
 def _of_file(path: Path) -> Origin:
@@ -109,20 +127,41 @@ def _checked(origin: Origin) -> Origin:
     if origin.step < 0:
         raise ArgumentError(f"fork: run {origin.run} never reached step {origin.step}")
     if parent := History(attempts_at(origin.places, origin.run)).at(origin):
-        if origin.step > (reach := _furthest_possible(parent)):
-            raise ArgumentError(
-                f"fork: run {origin.run} never reached step {origin.step}. It came no further than {reach}."
-            )
-    elif others := [
-        place for place in origin.places if os.path.isdir(place) and RunFolder(Path(place)).attempts()
-    ]:
+        _check_reached(origin, parent, _furthest_possible(parent))
+        return origin
+    folders = [place for place in origin.places if os.path.isdir(place)]
+    if others := [place for place in folders if RunFolder(Path(place)).attempts()]:
         raise RunNotFoundError(f"fork: there is no run {origin.run!r}; {others[0]} holds another")
-    elif not any("://" in place or os.path.isdir(place) for place in origin.places):
+    if found := _in_a_local_store(origin):
+        url, stored = found
+        if stored.status != "running" and stored.last_step:  # else the store may be behind
+            _check_reached(origin, stored, max(2 * stored.last_step, stored.checkpoint_step or 0))
+        return replace(origin, places=list(dict.fromkeys([*origin.places, url])))
+    if not any("://" in place for place in origin.places):
         notices.warn(
             f"run {origin.run} is out of reach, so this fork's curves start at step {origin.step} "
             "unless a reader is given both"
         )
     return origin
+
+
+def _in_a_local_store(origin: Origin) -> tuple[str, Attempt] | None:
+    """Buckets are not asked: one that is down would hold up the start of training."""
+    from loggers.store.store import DEFAULT_STORE, STORE_VARIABLE, Store, is_store
+
+    for place in (*origin.places, os.environ.get(STORE_VARIABLE) or DEFAULT_STORE):
+        if os.path.isdir(place) and is_store(place):
+            store = Store(place)
+            if attempt := History(store.attempts(origin.run)).at(origin):
+                return store.url, attempt
+    return None
+
+
+def _check_reached(origin: Origin, parent: AttemptFacts, limit: float) -> None:
+    if origin.step > limit:
+        raise ArgumentError(
+            f"fork: run {origin.run} never reached step {origin.step}. Its last row is at step {parent.last_step}."
+        )
 
 
 def _furthest_possible(attempt: LocalAttempt) -> float:

@@ -43,9 +43,9 @@ class Collector:
         script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
         # Read now: a script may change its arguments and its folder at once.
         self._values = {
-            "command": shlex.join(redact([*sys.orig_argv[: -len(sys.argv) or None], *sys.argv])),
+            "command": shlex.join(redact(_command())),
             "script": script and os.path.abspath(script),
-            "cwd": os.path.abspath("."),
+            "cwd": _current_folder(),
             **{key: os.environ.get(variable, "") for key, variable in _VARIABLES.items()},
         }
         self._collected = threading.Event()
@@ -54,22 +54,37 @@ class Collector:
 
     def wait(self) -> None:
         self._collected.wait(4 * _GIT_SECONDS)
-        self._thread.join(
-            1.0
-        )  # not for ever: a signal handler may be closing the run while it holds its lock
+        # Not for ever: a signal handler may be closing the run while it holds the lock that `record` needs.
+        self._thread.join(1.0)
 
     def _collect(self) -> None:
         values, diff = self._values | _versions(), ""
         script = Path(values["script"])
         is_own = script.is_absolute() and not script.is_relative_to(sys.prefix)
         try:
-            git, diff = _ask_git(str(script.parent) if is_own else values["cwd"])
-            values |= git
+            if checkout := _Checkout.at(str(script.parent) if is_own else values["cwd"]):
+                values |= checkout.head()
+                is_dirty, diff = checkout.changes()
+                values["git.dirty"] = str(is_dirty).lower()
         except (OSError, subprocess.SubprocessError) as error:
-            notices.warn(f"the git commit was not recorded: {notices.describe(error)}")
+            lost = "uncommitted changes were" if "git.commit" in values else "git commit was"
+            notices.warn(f"the {lost} not recorded: {notices.describe(error)}")
         values = {key: redact_text(clean(value)) for key, value in values.items() if value}
         self._collected.set()
         self._record(Provenance(values=values, diff=diff))
+
+
+def _command() -> list[str]:
+    """As it was typed: scripts rewrite `sys.argv`. A spawned worker has its parent's there, and only there."""
+    is_spawned = "--multiprocessing-fork" in sys.orig_argv
+    return [sys.executable, *sys.argv] if is_spawned else sys.orig_argv
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
 
 
 @functools.cache
@@ -81,34 +96,52 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _ask_git(folder: str) -> tuple[dict[str, str], str]:
-    if (git := shutil.which("git")) is None:
-        return {}, ""
-    ask = functools.partial(_output_of, git, "--no-optional-locks", "-C", folder)
-    commit, _, branch = (
-        ask("rev-parse", "HEAD", "--abbrev-ref", "HEAD").decode(errors="replace").partition("\n")
-    )
-    if not branch:  # no checkout, or no commit yet
-        return {}, ""
-    changes = ask("diff", "HEAD", "--no-color", "--no-ext-diff", "--no-textconv")
-    values = {
-        "git.commit": commit,
-        "git.branch": branch.strip(),
-        "git.remote": ask("config", "remote.origin.url").decode(errors="replace").strip(),
-        "git.dirty": str(bool(changes)).lower(),
-    }
-    if len(changes) > MAX_DIFF_BYTES:
-        notices.warn(f"the uncommitted changes are over {MAX_DIFF_BYTES >> 20} MB, so they were not recorded")
-        changes = b""
-    return values, redact_text(changes.decode(errors="replace"))
+class _Checkout:
+    def __init__(self, git: str, folder: Path) -> None:
+        self._git = git, "--no-optional-locks", "-C", str(folder)
+
+    @classmethod
+    def at(cls, folder: str) -> _Checkout | None:
+        """The one that holds `folder`. Outside any, no process is started."""
+        git, path = shutil.which("git"), Path(os.path.realpath(folder or "/"))
+        is_inside = "GIT_DIR" in os.environ or any((each / ".git").exists() for each in (path, *path.parents))
+        return cls(git, path) if git and is_inside else None
+
+    def head(self) -> dict[str, str]:
+        commit, branch = self._ask("rev-parse", "HEAD", "--abbrev-ref", "HEAD").split()
+        remote = self._ask("config", "--default", "", "remote.origin.url").strip()
+        return {"git.commit": commit, "git.branch": branch, "git.remote": remote}
+
+    def changes(self) -> tuple[bool, str]:
+        """Whether tracked files have changed, and the masked diff."""
+        diff = self._ask("diff", "--no-color", "--no-ext-diff", "--no-textconv", "HEAD", "--")
+        if len(diff.encode()) > MAX_DIFF_BYTES:
+            notices.warn(
+                f"the uncommitted changes are over {MAX_DIFF_BYTES >> 20} MB, so they were not recorded"
+            )
+            return True, ""
+        return bool(diff), _masked(diff)
+
+    def _ask(self, *words: str) -> str:
+        # Files and `close_fds=False` avoid pipes, which a DataLoader worker that forks meanwhile would keep open.
+        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+            done = subprocess.run(
+                [*self._git, *words],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                close_fds=False,
+                timeout=_GIT_SECONDS,
+            )
+            answer = errors if done.returncode else output
+            answer.seek(0)
+            text = answer.read(MAX_DIFF_BYTES + 1).decode(errors="replace")
+        if done.returncode:
+            raise ChildProcessError(text.partition("\n")[0] or f"git ended with status {done.returncode}")
+        return text
 
 
-def _output_of(*command: str) -> bytes:
-    # A file and `close_fds=False` avoid pipes, which a DataLoader worker that forks meanwhile would keep open.
-    with tempfile.TemporaryFile() as output:
-        null = subprocess.DEVNULL
-        done = subprocess.run(
-            command, stdin=null, stdout=output, stderr=null, close_fds=False, timeout=_GIT_SECONDS
-        )
-        output.seek(0)
-        return b"" if done.returncode else output.read(MAX_DIFF_BYTES + 1)
+@functools.lru_cache(maxsize=1)
+def _masked(diff: str) -> str:
+    """The runs of a sweep have one diff, and masking it holds the GIL."""
+    return redact_text(diff)

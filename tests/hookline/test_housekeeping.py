@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from hookline.cli import app
-from loggers import HooklineError, read_run
+from loggers import HooklineError, Run, read_run
 from loggers.store import Store
 from loggers.store.verify import verify
 from tests.support.histories import curve, files_of, pulled, start, train
@@ -118,3 +118,45 @@ def test_runs_and_export_read_a_store_alone(stable):
     shutil.rmtree("work")
     assert "stable at 5" in hookline("runs", "store").output
     assert sorted(hookline("export", "store").output.splitlines()) == sorted(exported.splitlines())
+
+
+@pytest.mark.parametrize("work_dir", ["work/stable", "work/branch"])
+def test_a_run_or_a_branch_can_be_renamed_again_and_again(stable, work_dir):
+    with start("work/branch", resume=stable[1][5]) as run:
+        train(run, [6], 2)
+    for name in ("why?", "b:1", "c"):
+        hookline("edit", work_dir, "--name", name)
+        assert read_run(work_dir).name == name
+        assert name in hookline("edit", name, "--store", "store", "--note", "x").output
+
+
+def test_a_run_that_was_closed_by_mistake_shows_as_running_again(stable):
+    with start("live") as run:
+        train(run, range(1, 6), 1)
+        shutil.copytree("live", "copy")
+        hookline("edit", "copy", "--close")
+        assert Store("store").run("live").status == "killed"
+        train(run, range(6, 11), 1)
+        assert Store("store").run("live").status == "running"
+
+
+def test_rm_follows_a_link_to_a_run(stable):
+    Path("latest").symlink_to(stable[0].path)
+    hookline("rm", "latest", "--yes")
+    assert not stable[0].path.exists()
+
+
+@pytest.mark.parametrize("place", [[], ["--store", "store"]])
+def test_rm_finds_a_colleagues_fork_below_the_current_folder(stable, mocker, place):
+    mocker.patch("loggers.run.attempts.note_dependent")
+    Run("theirs/study/cool", [], fork=stable[1][5]).close()
+    with pytest.raises(HooklineError, match="is the trunk of cool"):
+        hookline("rm", "stable", "--yes", *place)
+
+
+def test_rm_says_what_a_damaged_neighbour_keeps_it_from(stable, caplog):
+    with start("other") as run:
+        train(run, range(1, 6), 2)
+    next(Path("store/attempts", run.id).iterdir()).write_text("{")
+    assert "Removed." in hookline("rm", "stable", "--store", "store", "--yes").output
+    assert (Store("store").runs(), "still take up space" in caplog.text) == ([], True)

@@ -118,3 +118,27 @@ def test_a_courier_delivers_an_attachment(monkeypatch):
             side.log({"speed": 1}, 3)
             side.log({"speed": 2}, 4)
     assert read_run("store").scalars("train/speed") == ([3, 4], [1, 2])
+
+
+@pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID"])
+def test_every_rank_can_attach(monkeypatch, variable):
+    with start("w") as run:
+        train(run, range(1, 6), 1)
+    monkeypatch.setenv(variable, "3")
+    with attach("w") as side:
+        side.log({"bleu": 1}, 5, mode="val")
+    assert read_run("store").scalars("val/bleu") == ([5], [1])
+
+
+def test_the_newest_score_wins_whichever_machine_gave_it():
+    with start("w") as run:
+        train(run, range(1, 6), 1)
+    Path("w").rename("hidden")
+    for score in (1, 2):
+        with attach("store://w?store=store") as side:
+            side.log({"bleu": score}, 5, mode="val")
+    Path("hidden").rename("w")
+    with attach("w") as side:
+        side.log({"bleu": 3}, 5, mode="val")
+    assert read_run("store").scalars("val/bleu") == ([5], [3])
+    assert Store("store").snapshots(run.id)[0].metrics["val/bleu"] == 3

@@ -117,6 +117,8 @@ def test_a_strangers_checkpoint_makes_nobody_contact_its_hosts(stable):
         (lambda state: {"fork": state | {"step": -1}}, ArgumentError, "never reached step -1"),
         (lambda state: {"fork": state | {"run": "nobody"}}, RunNotFoundError, "no run 'nobody'"),
         (lambda state: {"fork": {"step": 3}}, ArgumentError, "state_dict"),
+        (lambda state: {"fork": {}}, ArgumentError, "needs a step"),
+        (lambda state: {"fork": ""}, ArgumentError, "fork must be"),
         (lambda state: {"fork": True}, ArgumentError, "fork must be"),
         (lambda state: {"fork": "store://stabel?store=store"}, RunNotFoundError, "Did you mean 'stable'"),
         (lambda state: {"fork": "store://stable:7?store=store"}, FileNotFoundError, "step 7"),
@@ -138,4 +140,17 @@ def test_a_cycle_in_a_damaged_store_is_named(stable):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"origin": origin}))
     with pytest.raises(FormatError, match="cycle"):
         read_runs("store")
+    with pytest.raises(FormatError, match="cycle"):
+        start("next", fork="store://cool?store=store")
+    assert not Path("next").exists()
     assert pull_checkpoint("store://cool?store=store", progress=False).step == 10
+
+
+def test_on_another_machine_the_default_store_has_the_parent(stable, monkeypatch, caplog):
+    shutil.rmtree("stable")
+    monkeypatch.setenv("HOOKLINE_STORE", shutil.move("store", "mounted"))
+    with pytest.raises(ArgumentError, match="never reached step 999"):
+        Run("cool", [], fork=stable[1][5] | {"step": 999})
+    with Run("cool", [], fork=stable[1][5]) as run:
+        train(run, [6], 2)
+    assert (curve(read_run("cool")), "out of reach" in caplog.text) == ([1] * 5 + [2], False)

@@ -184,3 +184,24 @@ def test_a_journal_may_hold_events_of_a_later_release():
     path.write_text("".join([header, '{"event":"novel","seq":2}\n', '{"event":"text","seq":2}\n', *rest]))
     record = read_run("w")
     assert (curve(record), len(record.problems)) == ([1], 1)
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_copy_of_a_work_dir_is_another_work_dir(is_live):
+    with start("stable") as parent:
+        states = train(parent, range(1, 11), 1)
+        if not is_live:
+            parent.close()
+        shutil.copytree("stable", "cool")
+        with start("cool", resume=True if is_live else states[5]) as run:
+            train(run, range(run.step + 1, 16), 2)
+            run.close("failed")
+        with start("cool", resume=True) as run:
+            train(run, [16], 3)
+    step = 10 if is_live else 5
+    for places in (["store"], ["cool", "stable"]):
+        assert {each.name: curve(each) for each in read_runs(places)} == {
+            "stable": [1] * 10,
+            "cool": [1] * step + [2] * (15 - step) + [3],
+        }
+    assert (pulled("stable"), pulled("cool")) == ("1 at 10", "2 at 15")

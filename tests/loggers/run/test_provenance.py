@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from loggers import Run, read_run
 
 SCRIPT = """
@@ -44,3 +46,23 @@ def test_it_needs_no_checkout_and_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("HOOKLINE_PROVENANCE", "0")
     Run("unset", []).close()
     assert [bool(read_run(name).provenance) for name in ("on", "off", "unset")] == [True, False, False]
+
+
+def test_the_command_is_the_one_that_was_typed(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "pkg.train", "--lr", "1", "--rest"])
+    monkeypatch.setattr(sys, "argv", ["/code/pkg/train.py", "--rest"])
+    Run("w", []).close()
+    assert read_run("w").provenance["command"] == "python -m pkg.train --lr 1 --rest"
+
+
+@pytest.mark.parametrize("damaged", ["index", "config"])
+def test_when_git_fails_the_tree_is_not_called_clean(monkeypatch, caplog, damaged):
+    Path("code").mkdir()
+    for words in (["init"], ["commit", "--allow-empty", "-m", "first"]):
+        git(*words)
+    Path("code/.git", damaged).write_text("[damaged")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "code/train.py")
+    Run("w", []).close()
+    facts = read_run("w").provenance
+    assert ("git.commit" in facts, "git.dirty" in facts) == (damaged == "index", False)
+    assert "not recorded" in caplog.text
