@@ -74,7 +74,7 @@ class StoreBackend(Backend, kw_only=True):
         attempt.in_order = True
         try:
             self._store = Store(self.store, create=True)
-            self._writer = AttemptWriter(self._store._files, attempt)
+            self._writer = AttemptWriter(self._store.files, attempt)
         except FormatError as error:
             raise BlockedError(str(error)) from error
 

@@ -1,7 +1,7 @@
 """Numbers rows as mmcv does for trackers, and sees that a tag has one value at a step.
 
 A validation after iteration 5 is shown at step 6, with its LR. If iteration 6 is logged too, both rows have an
-LR at step 6, and the training row's wins. So a validation's LR is held back until training has passed its step.
+LR at step 6, and `owns_schedule` says whose stands. The other is held back until training has passed its step.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loggers.events import Scalars
+from loggers.journal.precedence import owns_schedule
 
 
 class StepAxis(msgspec.Struct, omit_defaults=True):
@@ -40,7 +41,7 @@ class StepAxis(msgspec.Struct, omit_defaults=True):
             sent = self.schedule_tags if row.step == self.schedule_step else []
             if sent:
                 row = _without_tags(row, sent)
-            if row.mode == "train":
+            if owns_schedule(row.mode):
                 self.schedule_step, self.schedule_tags = row.step, [*sent, *row.schedule]
             elif row.schedule:
                 self.held.append(replace(row, values={}))

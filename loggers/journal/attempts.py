@@ -78,11 +78,8 @@ def _read_attempt(folder: RunFolder, start: Start, home: str) -> LocalAttempt:
         attempt.last_step = row.step
     if attempt.is_guest:
         if resume := next(find_events(path, Resume), None):
-            attempt.resumed_step, attempt.parent, attempt.branches = (
-                resume.step,
-                resume.parent,
-                resume.branches,
-            )
+            attempt.resumed_step, attempt.parent = resume.step, resume.parent
+            attempt.branches = resume.branches
         if start.origin:
             attempt.is_guest = resume is None
         else:  # format 1 wrote `resume` at once, whether or not training followed

@@ -13,7 +13,7 @@ from __future__ import annotations
 import graphlib
 import heapq
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
@@ -310,11 +310,22 @@ class History(Generic[A]):
                 line.note = line.note if edit.note is None else edit.note
 
 
-def histories(attempts: Iterable[A]) -> list[History[A]]:
-    by_run: dict[str, list[A]] = {}
+def histories(
+    attempts: Iterable[A], on_damage: Callable[[FormatError], None] | None = None
+) -> list[History[A]]:
+    """One for each run id. A damaged one raises, unless `on_damage` takes the error."""
+    by_run: dict[str, list[A]] = defaultdict(list)
     for attempt in attempts:
-        by_run.setdefault(attempt.run, []).append(attempt)
-    return [History(each) for each in by_run.values()]
+        by_run[attempt.run].append(attempt)
+    found = []
+    for each in by_run.values():
+        try:
+            found.append(History(each))
+        except FormatError as error:
+            if on_damage is None:
+                raise
+            on_damage(error)
+    return found
 
 
 def _as_written(guests: list[A]) -> list[A]:

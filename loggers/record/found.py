@@ -6,6 +6,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -56,7 +57,8 @@ class Finder:
         self._given: list[tuple[AttemptFacts, str | None]] = []
         self._histories: dict[str, History[AttemptFacts]] = {}
         self._visited: set[tuple[str, str]] = set()
-        self._mirrors: dict[tuple[str, str], dict[str, Path]] = {}
+        self._mirrors: dict[str, tuple[Path, float]] = {}
+        """By uid: the copy of a stored journal, and the step up to which it is complete."""
         for listing in listings:
             self.errors += listing.errors
             self._given += [(copy.attempt, listing.only) for copy in listing.copies]
@@ -108,17 +110,17 @@ class Finder:
                 if self._knows(origin):
                     return
 
-    def journal(self, attempt: AttemptFacts) -> Path:
-        """One that only a store has is copied into the user's cache."""
+    def journal(self, attempt: AttemptFacts, until: float = inf) -> Path:
+        """One that only a store has is copied into the user's cache, at least up to the step `until`."""
         best = max(self.copies(attempt), key=_fullness)
         if best.store is None:
             return Path(cast(LocalAttempt, best.attempt).journal)
-        mirrored = self._mirrors.setdefault((best.store.url, attempt.run), {})
-        if attempt.uid not in mirrored:
+        if attempt.uid not in self._mirrors or self._mirrors[attempt.uid][1] < until:
             run_id = History(best.store.attempts(attempt.run)).line_of(attempt).id
-            folder = RunFolder(best.store.mirror(run_id, user_folder("cache") / ".mirrors", trunk=False))
-            mirrored |= {each.uid: Path(each.journal) for each in read_attempts(folder)}
-        return mirrored[attempt.uid]
+            folder = best.store.mirror(run_id, user_folder("cache") / ".mirrors", trunk=False, until=until)
+            for each in read_attempts(RunFolder(folder)):
+                self._mirrors[each.uid] = Path(each.journal), until
+        return self._mirrors[attempt.uid][0]
 
     def _knows(self, origin: Origin) -> bool:
         known = self._copies.get(origin.run, {})
@@ -185,12 +187,16 @@ class FoundRun:
 
     @property
     def revision(self) -> str:
-        """Changes whenever the run does, or a parent of it that is listed."""
-        origin = (self.line.attempts or self.line.guests)[0].origin
-        histories = [self.history, *([self.finder.history(origin.run)] if origin else [])]
+        """Changes whenever the run does, or an ancestor of it that is listed."""
+        histories, unseen = {self.line.tip.run: self.history}, [self.history]
+        while unseen:
+            parents = {each.origin.run for each in unseen.pop().attempts.values() if each.origin}
+            for run_id in sorted(parents - histories.keys()):
+                histories[run_id] = self.finder.history(run_id)
+                unseen.append(histories[run_id])
         facts = [
             (each.uid, each.status, getattr(each, "size", None), getattr(each, "seq", None))
-            for history in histories
+            for history in histories.values()
             for each in history.attempts.values()
         ]
         return hashlib.sha256(repr([self.id, facts]).encode()).hexdigest()[:12]
@@ -204,11 +210,9 @@ class FoundRun:
         assembly.sources += [Source(each, self.finder.journal(each), NOTHING, False) for each in superseded]
         while True:
             attempts = [history.attempts[uid] for uid in spans]
-            assembly.sources[:0] = [
-                Source(each, self.finder.journal(each), spans[each.uid], history.line_of(each) is not line)
-                for each in attempts
-            ]
-            if (origin := (root := attempts[0]).origin) is None:
+            assembly.sources[:0] = [self._source(each, spans[each.uid], history) for each in attempts]
+            root, origin = attempts[0], attempts[0].origin
+            if origin is None:
                 return assembly
             if origin.run != root.run:
                 if origin.run in seen:
@@ -226,6 +230,10 @@ class FoundRun:
             if root in line.attempts:
                 assembly.parent = history.line_of(start).id, origin.step
             spans = history.spans(start, min(origin.step, spans[root.uid].last))
+
+    def _source(self, attempt: AttemptFacts, span: Span, history: History[AttemptFacts]) -> Source:
+        is_trunk = history.line_of(attempt) is not self.line
+        return Source(attempt, self.finder.journal(attempt, span.last if is_trunk else inf), span, is_trunk)
 
     def _own_copies(self) -> Iterator[Copy]:
         for attempt in (*reversed(self.line.attempts), *self.line.guests):

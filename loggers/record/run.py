@@ -34,11 +34,14 @@ from loggers.events import (
 )
 from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import WHOLE, Span
+from loggers.journal.precedence import owns_schedule
 from loggers.record.found import FoundRun, Source, run_in
 from loggers.record.scan import EPOCH, FIRST_VALUE, SEQ, STEP, TIME, Floats, Piece, Scan, scan_file
 
 TIDY_COLUMNS = ("run", "name", "tag", "step", "epoch", "time", "value")
 _MAX_ROWS = 2.0**38
+_PREFERRED = 2.0**52
+"""More than any journal's place and row's number add up to."""
 
 
 class UnknownTagError(ArgumentError, KeyError):
@@ -157,13 +160,15 @@ class RunRecord:
             if source.is_trunk and shape.mode == "system":
                 continue
             if span == WHOLE or any(span.holds(piece[STEP]).any() for piece in pieces):
-                # A training row wins over a validation's LR and over a guest; otherwise the later row does.
-                rank = order * _MAX_ROWS + (shape.mode == "train" and not is_guest) * 2.0**52
+                # The later journal wins a tie, but no guest wins over training.
+                is_preferred = owns_schedule(shape.mode) and not is_guest
+                rank = order * _MAX_ROWS + (_PREFERRED if is_preferred else 0.0)
                 for number, tag in enumerate(shape.tags, FIRST_VALUE):
                     self._columns[tag].append(_Column(pieces, number, span, rank))
                 if shape.mode != "system":
                     self._clocks.append(clock := _Column(pieces, STEP, span, rank))
-                    self._own_clocks += [] if is_guest else [clock]
+                    if not is_guest:
+                        self._own_clocks.append(clock)
 
     def _add_setting(self, event: Event, is_guest: bool) -> None:
         match event:

@@ -79,9 +79,9 @@ class Collected:
 
 def collect(store: Store, keep: Retention, *, run: str | None = None, dry_run: bool = False) -> Collected:
     """Safe beside writers and beside another `collect`. `run` limits which checkpoints are dropped."""
-    files = store._files
+    files = store.files
     blobs = [entry for entry in files.list(layout.BLOBS) if _is_blob(entry)]
-    snapshots = store._snapshots.load(None, _refuse)
+    snapshots = store.snapshot_catalog.load(None, _refuse)
     dropped = _dropped(_checkpoints_by_run(store, snapshots, run), keep)
     paths = {snapshot.path for snapshot in dropped}
     needed = _blobs_of(snapshot for snapshot in snapshots if snapshot.path not in paths)
@@ -108,18 +108,18 @@ def collect(store: Store, keep: Retention, *, run: str | None = None, dry_run: b
 def discard(store: Store, snapshot: Snapshot) -> None:
     """Remove one checkpoint, and the bytes that no other has, unless a fork starts from it."""
     if (snapshot.run, snapshot.step) not in fork_points(store.attempts()):
-        store._files.delete(snapshot.path)
-        with Lease(store._files, "delete", snapshot.blobs) as lease:
+        store.files.delete(snapshot.path)
+        with Lease(store.files, "delete", snapshot.blobs) as lease:
             _free_unused(store, lease, snapshot.blobs)
 
 
 def _free_unused(store: Store, lease: Lease, blobs: Iterable[str]) -> set[str]:
     # In this order: a writer stores its snapshot before it gives up its lease.
-    unused = set(blobs) - announced(store._files, "write", lease.now())
-    unused -= _blobs_of(store._snapshots.load(None, _refuse))
+    unused = set(blobs) - announced(store.files, "write", lease.now())
+    unused -= _blobs_of(store.snapshot_catalog.load(None, _refuse))
     for sha256 in sorted(unused):
         lease.keep_alive()
-        store._files.delete(layout.blob_path(sha256))
+        store.files.delete(layout.blob_path(sha256))
     return unused
 
 
@@ -132,9 +132,11 @@ def _checkpoints_by_run(
     for snapshot in snapshots:
         if snapshot.kind == "checkpoint":
             recorded[snapshot.run].append(snapshot)
-    store._attempts.load(None, _refuse)  # without one of its attempts, a run's history may look otherwise
+    store.attempt_catalog.load(
+        None, _refuse
+    )  # without one of its attempts, a run's history may look otherwise
     by_run = {
-        line.id: arrange(history, line, recorded[line.tip.run], store._scores_of)
+        line.id: arrange(history, line, recorded[line.tip.run], store.scores_of)
         for history in histories(store.attempts())
         for line in history.lines
         if run_id in (None, line.id)

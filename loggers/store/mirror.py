@@ -7,6 +7,7 @@ import hashlib
 import re
 import shutil
 from collections.abc import Iterator, Sequence
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ import msgspec
 from loggers._util import notices
 from loggers._util.files import write_whole
 from loggers.errors import FormatError, HooklineError
-from loggers.events import FORMAT_VERSION, Artifact, Checkpoint, End, Event, Image, Start
+from loggers.events import FORMAT_VERSION, Artifact, Checkpoint, End, Event, Image, Scalars, Start
 from loggers.journal import codec
 from loggers.journal.attempts import COPIED_FACTS, LocalAttempt
 from loggers.journal.folder import RunFolder
@@ -35,9 +36,13 @@ class _Position(msgspec.Struct):
     offset: int = 0
     written: int = 0
     seen: str = ""
+    """The attempt's record number and status when the copy was last complete."""
+    step: int = -1
+    """Of the last training row that was copied."""
 
 
-def update_mirror(files: Files, url: str, line: Line[Attempt], cache_dir: Path) -> Path:
+def update_mirror(files: Files, url: str, line: Line[Attempt], cache_dir: Path, until: float = inf) -> Path:
+    """A fork needs its trunk only `until` a step, and a later call copies the rest."""
     home = cache_dir.absolute() / hashlib.sha256(url.encode()).hexdigest()[:12]
     folder = RunFolder(home / line.id)
     home.mkdir(parents=True, exist_ok=True)
@@ -50,9 +55,11 @@ def update_mirror(files: Files, url: str, line: Line[Attempt], cache_dir: Path) 
         positions = _load_positions(state, folder, list(attempts))
         for index, position in enumerate(positions):
             attempt = attempts[position.key]
-            if position.seen != (seen := f"{attempt.seq} {attempt.status}"):
-                _catch_up(files, attempt, index, position, folder)
-                position.seen = seen
+            seen = f"{attempt.seq} {attempt.status}"
+            last = until if attempt.in_order and not attempt.is_guest else inf
+            if position.seen != seen and position.step <= last:
+                if _catch_up(files, attempt, index, position, folder, last):
+                    position.seen = seen
                 write_whole(state, msgspec.json.encode(positions))
         facts = [_facts(attempts[position.key], position, line) for position in positions]
         write_whole(folder.path / COPIED_FACTS, msgspec.json.encode(facts))
@@ -84,7 +91,10 @@ def _load_positions(state: Path, folder: RunFolder, keys: Sequence[str]) -> list
     return saved + [_Position(key) for key in keys if key not in known]
 
 
-def _catch_up(files: Files, attempt: Attempt, index: int, at: _Position, folder: RunFolder) -> None:
+def _catch_up(
+    files: Files, attempt: Attempt, index: int, at: _Position, folder: RunFolder, last: float
+) -> bool:
+    """False if it stopped early, at a training row after the step `last`."""
     base = index * _SEQS_PER_ATTEMPT
     journal = folder.journal(index + 1)
     if not at.written:
@@ -104,17 +114,36 @@ def _catch_up(files: Files, attempt: Attempt, index: int, at: _Position, folder:
     with journal.open("rb+") as file:
         file.truncate(at.written)  # drops what an interrupted update left
         file.seek(at.written)
-        for number in segment_numbers(files, attempt):
-            if number >= at.segment:
-                data = files.read(attempt.segment(number))
-                for line in data[at.offset if number == at.segment else 0 :].splitlines():
-                    file.write(_translate(line, files, attempt.run, base, folder))
-                at.segment, at.offset = number, len(data)
+        for line in _new_lines(files, attempt, at):
+            try:
+                event = codec.decoder.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                file.write(line.rstrip(b"\n") + b"\n")  # the reader names it, or skips an unknown kind
+                continue
+            event.seq += base
+            file.write(_translate(event, files, attempt.run, folder))
+            if type(event) is Scalars and event.mode == "train":
+                at.step = event.step
+                if event.step > last:
+                    at.written = file.tell()
+                    return False
         if attempt.status != "running":
             end = End(seq=base + attempt.seq + 1, time=attempt.updated, status=attempt.status)
             end.dropped = sum(each.count for each in attempt.dropped)
             file.write(codec.encode(end))
         at.written = file.tell()
+    return True
+
+
+def _new_lines(files: Files, attempt: Attempt, at: _Position) -> Iterator[bytes]:
+    """Moves `at` past each line that it yields."""
+    for number in segment_numbers(files, attempt):
+        if number > at.segment:
+            at.segment, at.offset = number, 0
+        if number == at.segment:
+            for line in files.read(attempt.segment(number))[at.offset :].splitlines(keepends=True):
+                at.offset += len(line)
+                yield line
 
 
 def segment_numbers(files: Files, attempt: Attempt) -> list[int]:
@@ -131,12 +160,7 @@ def read_records(files: Files, attempt: Attempt) -> Iterator[Event]:
                 yield event.unpacked() if isinstance(event, PackedRow) else event
 
 
-def _translate(line: bytes, files: Files, run_id: str, base: int, to: RunFolder) -> bytes:
-    try:
-        event = codec.decoder.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return line + b"\n"  # the journal's reader names the line, or skips a kind that it does not know
-    event.seq += base
+def _translate(event: Event, files: Files, run_id: str, to: RunFolder) -> bytes:
     match event:
         case Start() | End():
             return b""

@@ -13,14 +13,14 @@ from loggers.store.store import Store
 
 def remove_attempts(store: Store, run_id: str, uids: Collection[str]) -> None:
     """Their blobs are left for `gc`. An attempt's own record goes last, so that a second try can finish."""
-    files, history = store._files, History(store.attempts(run_id))
-    for snapshot in store._snapshots.load(run_id, store._skip_damaged):
+    files, history = store.files, History(store.attempts(run_id))
+    for snapshot in store.snapshot_catalog.load(run_id, store.skip_damaged):
         if owner_of(snapshot, history).uid in uids:
             files.delete(snapshot.path)
     if history.attempts.keys() <= set(uids):
         for entry in files.list(f"{layout.MEDIA}/{run_id}"):
             files.delete(entry.path)
-    for delivered in store._attempts.load(run_id, store._skip_damaged):
+    for delivered in store.attempt_catalog.load(run_id, store.skip_damaged):
         if one_of_each([delivered])[0].uid in uids:
             for entry in files.list(delivered.records):
                 files.delete(entry.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -42,13 +43,16 @@ def is_store(path_or_url: str | os.PathLike[str]) -> bool:
 
 
 class Store:
-    """A store in a folder or at an fsspec URL. Without a `url`, `HOOKLINE_STORE` or ./hookline-store."""
+    """A store in a folder or at an fsspec URL. Without a `url`, `HOOKLINE_STORE` or ./hookline-store.
+
+    `files`, the two catalogs, `scores_of` and `skip_damaged` are for hookline's own modules, and may change.
+    """
 
     def __init__(self, url: str | os.PathLike[str] | None = None, *, create: bool = False) -> None:
         self.url = store_url(url)
-        self._files = open_files(self.url)
-        self._attempts = Catalog(self._files, layout.ATTEMPTS, Attempt)
-        self._snapshots = Catalog(self._files, layout.SNAPSHOTS, Snapshot)
+        self.files = open_files(self.url)
+        self.attempt_catalog = Catalog(self.files, layout.ATTEMPTS, Attempt)
+        self.snapshot_catalog = Catalog(self.files, layout.SNAPSHOTS, Snapshot)
         self._once = notices.Once()
         self._scores: dict[str, tuple[int, dict[int, dict[str, float]]]] = {}
         self._check_format(create)
@@ -61,13 +65,13 @@ class Store:
 
     def _check_format(self, create: bool) -> None:
         try:
-            data = self._files.read(layout.MARKER)
+            data = self.files.read(layout.MARKER)
         except (FileNotFoundError, NotADirectoryError):
             if not create:
                 raise StoreNotFoundError(
                     f"there is no store at {self}. Name one with --store, store= or {STORE_VARIABLE}."
                 ) from None
-            self._files.write(layout.MARKER, layout.encode(layout.Marker(layout.FORMAT_VERSION)))
+            self.files.write(layout.MARKER, layout.encode(layout.Marker(layout.FORMAT_VERSION)))
             return
         except Exception as error:  # each fsspec driver has its own classes
             raise HooklineError(f"cannot reach the store {self}: {notices.describe(error)}") from error
@@ -78,14 +82,14 @@ class Store:
                 f"{layout.FORMAT_VERSION}. Upgrade hookline to open it."
             )
         if create and version < layout.FORMAT_VERSION:  # what we are about to write would mislead an older gc
-            self._files.write(layout.MARKER, layout.encode(layout.Marker(layout.FORMAT_VERSION)))
+            self.files.write(layout.MARKER, layout.encode(layout.Marker(layout.FORMAT_VERSION)))
 
-    def _skip_damaged(self, error: FormatError) -> None:
+    def skip_damaged(self, error: FormatError) -> None:
         self._once.warn(str(error), f"skipped in the store {self}: {error}")
 
     def attempts(self, run_id: str | None = None) -> list[Attempt]:
         """Of all runs, or all that are recorded under one run's id, which its accidental branches share."""
-        delivered = self._attempts.load(run_id, self._skip_damaged)
+        delivered = self.attempt_catalog.load(run_id, self.skip_damaged)
         if not delivered and run_id and recorded_id(run_id) != run_id:
             return self.attempts(recorded_id(run_id))
         by_run = defaultdict(list)
@@ -94,8 +98,9 @@ class Store:
         return [attempt for attempts in by_run.values() for attempt in one_of_each(attempts)]
 
     def runs(self) -> list[StoredRun]:
-        """Oldest first."""
-        runs = (summarize(history, line) for history in histories(self.attempts()) for line in history.lines)
+        """Oldest first. A damaged one is left out, with a notice."""
+        found = histories(self.attempts(), self.skip_damaged)
+        runs = (summarize(history, line) for history in found for line in history.lines)
         return sorted(runs, key=lambda run: (run.started, run.id))
 
     def run(self, id_or_name: str) -> StoredRun:
@@ -120,15 +125,16 @@ class Store:
         history = History(self.attempts(run_id))
         if (line := history.line(run_id)) is None:
             return []
-        held = self._snapshots.load(line.tip.run, self._skip_damaged)
+        held = self.snapshot_catalog.load(line.tip.run, self.skip_damaged)
         tip = None if attempt is None else line.numbered(attempt)
-        return settle_tags(arrange(history, line, held, self._scores_of, tip))
+        return settle_tags(arrange(history, line, held, self.scores_of, tip))
 
-    def _scores_of(self, guest: Attempt) -> dict[int, dict[str, float]]:
+    def scores_of(self, guest: Attempt) -> dict[int, dict[str, float]]:
+        """What a guest logged, by step and tag."""
         seq, scores = self._scores.get(guest.path, (None, {}))
         if seq != guest.seq:
             scores = {}
-            for event in read_records(self._files, guest):
+            for event in read_records(self.files, guest):
                 if isinstance(event, Scalars) and event.mode != "system":
                     scores.setdefault(event.step, {}).update(event.by_tag())
             self._scores[guest.path] = guest.seq, scores
@@ -136,17 +142,20 @@ class Store:
 
     def open_blob(self, sha256: str) -> BinaryIO:
         """The bytes as they are stored, unchecked. `pull_checkpoint` checks them."""
-        return self._files.open(layout.blob_path(sha256))
+        return self.files.open(layout.blob_path(sha256))
 
-    def mirror(self, run_id: str, cache_dir: str | os.PathLike[str], *, trunk: bool = True) -> Path:
+    def mirror(
+        self, run_id: str, cache_dir: str | os.PathLike[str], *, trunk: bool = True, until: float = math.inf
+    ) -> Path:
         """Bring a local run folder below `cache_dir` up to date with the run's records, and return it.
 
         With `trunk`, the runs that it was forked from are copied beside it, where readers find them.
+        What was logged after the step `until` may be left out.
         """
         history = History(self.attempts(run_id))
         if (line := history.line(run_id)) is None:
             raise RunNotFoundError(f"the store {self} has no run with the id {run_id!r}")
-        path = update_mirror(self._files, self.url, line, Path(cache_dir))
+        path = update_mirror(self.files, self.url, line, Path(cache_dir), until)
         seen = {line.id}
         while trunk and line.parent and line.parent[0] not in seen:  # the reader names a cycle
             seen.add(line.parent[0])
@@ -155,5 +164,5 @@ class Store:
             start = history.at(first.origin) if first.origin else None
             if (line := history.line_of(start) if start else history.line(line.parent[0])) is None:
                 break
-            update_mirror(self._files, self.url, line, Path(cache_dir))
+            update_mirror(self.files, self.url, line, Path(cache_dir))
         return path

@@ -37,8 +37,8 @@ def verify(store: Store, progress: Progress = lambda done, total: None) -> Verdi
     def report(error: FormatError) -> None:
         verdict.problems.append(str(error))
 
-    attempts = store._attempts.load(None, report)
-    snapshots = store._snapshots.load(None, report)
+    attempts = store.attempt_catalog.load(None, report)
+    snapshots = store.snapshot_catalog.load(None, report)
     users: dict[str, list[Snapshot]] = defaultdict(list)
     sizes = {}
     for snapshot in snapshots:
@@ -54,12 +54,12 @@ def verify(store: Store, progress: Progress = lambda done, total: None) -> Verdi
         progress(verdict.size, total)
 
     for sha256, of in users.items():
-        fault = _fault(store._files, layout.blob_path(sha256), sha256, advance)
-        if fault and (remaining := [snapshot for snapshot in of if _exists(store._files, snapshot.path)]):
+        fault = _fault(store.files, layout.blob_path(sha256), sha256, advance)
+        if fault and (remaining := [snapshot for snapshot in of if _exists(store.files, snapshot.path)]):
             affected = (f"{user.name!r} (run {user.run}, step {user.step})" for user in remaining)
             verdict.problems.append(f"{fault}; it belongs to {', '.join(affected)}")
     for attempt in attempts:
-        verdict.problems += _faults_in_records(store._files, attempt)
+        verdict.problems += _faults_in_records(store.files, attempt)
     verdict.runs = len({attempt.run for attempt in attempts})
     verdict.snapshots, verdict.blobs = len(snapshots), len(users)
     return verdict

@@ -31,6 +31,7 @@ from loggers.events import (
 )
 from loggers.journal import codec
 from loggers.journal.packing import Packer
+from loggers.journal.precedence import owns_schedule
 from loggers.journal.reader import is_training_row
 from loggers.store import layout
 from loggers.store.blobs import amend, list_members, put_snapshot
@@ -248,7 +249,6 @@ def _summarize(attempt: Attempt, event: Event) -> None:
                 if event.mode == layer_tags.MODE and layer_tags.is_per_layer(tag):
                     continue
                 step, _ = attempt.last_values.get(tag, (-1, 0.0))
-                # At one step the training row's LR wins over a validation row's, as in every reader.
-                wins_tie = event.mode == "train" or tag not in event.schedule
+                wins_tie = owns_schedule(event.mode) or tag not in event.schedule
                 if event.step > step or (event.step == step and wins_tie):
                     attempt.last_values[tag] = (event.step, value)

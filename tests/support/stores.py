@@ -162,4 +162,4 @@ def kill_mid_upload(url, size):
     store = Store(url)
     assert verify(store).problems == []
     assert [(snapshot.step, snapshot.tags) for snapshot in store.snapshots("run-a")] == [(1, ["last"])]
-    assert len(store._files.list("blobs")) == 1
+    assert len(store.files.list("blobs")) == 1

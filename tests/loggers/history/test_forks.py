@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from loggers import ArgumentError, Run, pull_checkpoint, read_run
+from loggers import ArgumentError, Run, attach, pull_checkpoint, read_run
 from loggers.errors import FormatError, RunNotFoundError
+from loggers.events import Scalars
 from loggers.record import read_runs, scan
-from loggers.store import Store
+from loggers.record.choose import find_all
+from loggers.store import Store, mirror
 from tests.support.histories import curve, files_of, pulled, start, train
 
 
@@ -154,3 +156,38 @@ def test_on_another_machine_the_default_store_has_the_parent(stable, monkeypatch
     with Run("cool", [], fork=stable[1][5]) as run:
         train(run, [6], 2)
     assert (curve(read_run("cool")), "out of reach" in caplog.text) == ([1] * 5 + [2], False)
+
+
+def test_a_stored_trunk_is_copied_no_further_than_needed(stable, mocker):
+    for name, step in (("early", 5), ("late", 15)):
+        with start(name, fork=stable[1][step]) as run:
+            train(run, [step + 1], 2)
+    copied = mocker.spy(mirror, "_translate")
+    for name, losses, furthest in (
+        ("early", [1] * 5 + [2], 6),
+        ("late", [1] * 15 + [2], 16),
+        ("stable", [1] * 20, 20),
+    ):
+        assert curve(read_run(f"store://{name}?store=store")) == losses
+        rows = [call.args[0].step for call in copied.call_args_list if isinstance(call.args[0], Scalars)]
+        assert max(rows) == furthest
+    assert len(rows) == 20 + 2  # each once
+
+
+def test_a_fork_changes_with_any_of_its_ancestors(stable):
+    with start("child", fork=stable[1][5]) as run:
+        states = train(run, range(6, 11), 2)
+    start("grandchild", fork=states[10]).close()
+    before = find_all(".")[-1].revision
+    with attach("stable", []) as side:
+        side.log({"bleu": 1}, 5, mode="val")
+    assert find_all(".")[-1].revision != before
+
+
+def test_a_run_that_goes_on_from_itself_hides_no_other(stable, caplog):
+    with start("other") as run:
+        train(run, range(1, 6), 2)
+    (path,) = Path("store/attempts", run.id).iterdir()
+    origin = {"run": run.id, "step": 3, "uid": run.state_dict()["uid"]}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"origin": origin}))
+    assert (pulled("store://stable?store=store"), "cycle" in caplog.text) == ("1 at 20", True)

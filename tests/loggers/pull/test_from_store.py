@@ -108,7 +108,7 @@ def test_stored_names_stay_inside_the_target(run, tmp_path, name):
     assert pull_checkpoint("alpha", "out/").path == Path("out/escaped")
     folder = store.snapshots("run-a")[2]
     folder.members = [layout.Member(name, run.last.sha256, 5)]
-    store._files.write(folder.path, layout.encode(folder))
+    store.files.write(folder.path, layout.encode(folder))
     with pytest.raises(FormatError, match="leads outside"):
         pull_checkpoint("alpha", "out/folder", which=2)
     assert not Path("escaped").exists()

@@ -147,7 +147,7 @@ def test_a_writer_waits_for_a_gc_that_has_already_decided(store, mocker):
 def test_what_killed_processes_left_expires(store):
     sha256 = orphan(b"half done")
     for purpose in ("write", "delete"):
-        Lease(store._files, purpose, [sha256]).__enter__()
+        Lease(store.files, purpose, [sha256]).__enter__()
     draft, foreign = Path("store/drafts", "0" * 32 + ".part"), Path("store/drafts/thesis.txt")
     draft.touch()
     foreign.touch()
@@ -160,7 +160,7 @@ def test_what_killed_processes_left_expires(store):
 
 
 def test_a_lease_is_renewed_and_a_stalled_holder_stops(store):
-    with Lease(store._files, "delete", []) as lease:
+    with Lease(store.files, "delete", []) as lease:
         (path,) = Path("store/leases").iterdir()
         age(path)
         lease._renewed -= leases.LIFETIME / 5
