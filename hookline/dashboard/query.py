@@ -38,7 +38,9 @@ class Query:
 
     def detail(self, buckets: int = 500) -> Detail:
         buckets = int(min(max(self.number("buckets", buckets), 10), 4000))
-        return Detail(*self.zoom(), buckets, self.number("smoothing", 0), bool(self.text("logx")))
+        (low, high), log_x = self.zoom(), bool(self.text("logx"))
+        low = -math.inf if log_x and low <= 0 else low  # a zoom that was made on the linear axis
+        return Detail(low, high, buckets, self.number("smoothing", 0), log_x)
 
     def ranges(self) -> dict[str, Range]:
         """By panel. `y` is `all`, or `low,high` with either end left empty."""

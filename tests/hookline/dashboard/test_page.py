@@ -10,7 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from playwright.sync_api import expect
+from typer.testing import CliRunner
 
+from hookline.cli import app
 from loggers import Run
 from loggers.charts import plot_runs
 from loggers.events import End, Plan
@@ -264,6 +266,19 @@ def test_a_long_text_shows_its_changed_line_under_headings_that_stay(page, visit
     page.get_by_role("rowheader", name="key59").scroll_into_view_if_needed()
     expect(page.locator("#config mark").first).not_to_be_in_viewport()
     expect(page.locator("#config thead .run-name").last).to_be_in_viewport()
+
+
+def test_a_long_table_sorts_all_its_runs_adds_rows_on_scrolling_and_shows_notes(page, visit):
+    for number in range(120):
+        write_run("work", f"r{number}", [row(1, loss=number)], started=STARTED + number)
+    noted = CliRunner().invoke(app, ["edit", "work/runs/r0", "--note", "the one for the paper"])
+    assert noted.exit_code == 0, noted.output
+    visit("?tab=runs&sort=last:train/loss")
+    rows = page.locator("#runs tbody tr")
+    expect(rows.first).to_contain_text("r0the one for the paper")
+    expect(page.locator("#table-note")).to_have_text("20 more")
+    rows.last.scroll_into_view_if_needed()
+    expect(rows.last).to_contain_text("r119")
 
 
 def test_a_copied_link_keeps_its_runs_and_colours_while_the_page_follows_the_newest(page, visit):
