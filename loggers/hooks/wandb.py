@@ -12,9 +12,9 @@ from msgspec.structs import asdict
 
 from loggers._util import notices
 from loggers._util.secrets import redact_text
-from loggers.backends.base import Backend, CheckpointPolicy
+from loggers.backends.base import DEFAULT_CHECKPOINTS, Backend, CheckpointPolicy
 from loggers.backends.wandb import EXIT_CODE, WandbBackend, init_or_go_offline
-from loggers.backends.wandb_inline import InlineWandbBackend
+from loggers.backends.wandb.inline import InlineWandbBackend
 from loggers.events import Status
 from loggers.hooks.base import original
 from loggers.hooks.runner_view import RunnerView
@@ -25,7 +25,7 @@ from loggers.run import Run
 
 @original
 class WandbLoggerHook(TrackerHook):
-    """Metrics, the config, the last checkpoint and, with `log_artifact`, the work dir's log files.
+    """Metrics, the config, the last and best checkpoints and, with `log_artifact`, the work dir's log files.
 
     `log_artifact=False` turns checkpoints off too, unless `checkpoints` is given. `commit` and `with_step` apply
     to inline delivery, which a W&B run that is already open selects.
@@ -48,7 +48,7 @@ class WandbLoggerHook(TrackerHook):
         **delivery: Any,
     ) -> None:
         if checkpoints == "default":
-            checkpoints = "last" if log_artifact else None
+            checkpoints = DEFAULT_CHECKPOINTS if log_artifact else None
         super().__init__(interval, ignore_last, reset_flag, by_epoch, checkpoints=checkpoints, **delivery)
         self.init_kwargs = init_kwargs
         self.commit = commit
@@ -82,12 +82,14 @@ class WandbLoggerHook(TrackerHook):
         arguments = dict(self.init_kwargs or {})
         if "id" in memory and users_run is None:
             arguments |= {"id": memory["id"], "resume": "allow"}
+            arguments.pop("name", None)  # until it is clear that this is no branch of that run
         # With a run open, `init` returns that run.
         self._wandb_run = init_or_go_offline(
             self.wandb, arguments, lambda text: notices.warn(f"wandb: {text}")
         )
         self._owns_run = self._wandb_run is not users_run
-        memory["id"] = str(self._wandb_run.id)
+        self._memory, memory["id"] = memory, str(self._wandb_run.id)
+        self._reopen = functools.partial(self.open_inline, runner, memory)
         for tag, summary in (self.define_metric_cfg or {}).items():
             self._wandb_run.define_metric(tag, summary=summary)
 
@@ -100,9 +102,16 @@ class WandbLoggerHook(TrackerHook):
     def _sdk(self) -> tuple[Any, Any, bool]:
         return self.wandb, self._wandb_run, self._owns_run
 
+    def _run_for(self, run_id: str) -> Any:
+        if self._memory.setdefault("run", run_id) != run_id:
+            self.wandb.finish()
+            self._memory.update(id=run_id, run=run_id)
+            self._reopen()
+        return self._wandb_run
+
     def _as_inline(self, backend: Backend) -> Backend:
         inline = InlineWandbBackend(**asdict(backend))
-        inline.commit, inline.with_step = self.commit, self.with_step
+        inline.commit, inline.with_step, inline.run_for = self.commit, self.with_step, self._run_for
         if self._is_open:  # `hookline pull` looks there for an offline run
             inline.init_kwargs["dir"] = str(self._wandb_run.settings.root_dir)
         return inline

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import os
 import shutil
 import struct
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from loggers.backends.wandb import WandbBackend
+from loggers.backends.wandb.artifacts import collection_of, step_in
+from loggers.backends.wandb.offline import run_files
 from loggers.errors import FormatError, require
 from loggers.journal.folder import RunFolder
 from loggers.pull.remote import RemoteCheckpoint, alias_of, not_among
@@ -24,6 +28,8 @@ from loggers.store.download import CheckpointNotFoundError, Which, describe_whic
 _BLOCK_BYTES = 32768
 _FRAGMENT = struct.Struct("<IHB")  # checksum, length, kind
 _WHOLE, _LAST = 1, 4
+_Finder = Callable[[Any], tuple[dict[str, Any], RemoteCheckpoint]]
+"""From a tag, a step or an alias to that version's metadata and file."""
 
 
 class _Metadata(msgspec.Struct):
@@ -38,64 +44,78 @@ def find_in_wandb(
     require("wandb", "pulling from W&B")
     if not (run_id := state.get("id")):
         raise CheckpointNotFoundError("the run has not reached W&B yet. Send it with `hookline sync`.")
-    root = Path(backend.init_kwargs.get("dir") or folder.work_dir, "wandb")
-    files = sorted(path for path in root.glob("offline-run-*/*.wandb") if path.stem == f"run-{run_id}")
+    files = run_files(backend.init_kwargs.get("dir") or folder.work_dir, run_id)
     unsynced = [path for path in files if not path.with_suffix(".wandb.synced").exists()]
-    if unsynced and not state.get("online"):
-        return _find_offline(unsynced, run_id, which)
-    return _find_online(backend, state, which)
+    find = _in_files(unsynced, run_id) if unsynced and not state.get("online") else _on_server(backend, state)
+    metadata, found = find(which)
+    parts = []
+    for alias in metadata.get("parts", {}).get(alias_of(which), ()):
+        # W&B makes one version of equal files, whose own metadata has the first step that it was saved at.
+        parts.append(replace(find(alias)[1], step=step_in(alias)))
+    first, *others = parts or [found]
+    return replace(first, others=tuple(others))
 
 
-def _find_online(backend: WandbBackend, state: Mapping[str, Any], which: Which) -> RemoteCheckpoint:
+def _on_server(backend: WandbBackend, state: Mapping[str, Any]) -> _Finder:
     import wandb
 
     base_url = (backend.init_kwargs.get("settings") or {}).get("base_url")
     api = wandb.Api({"base_url": base_url} if base_url else None)
     entity = backend.entity or state.get("entity") or api.default_entity
     project = backend.project or state.get("project") or "uncategorized"
-    name = f"{entity}/{project}/checkpoint-{state['id']}"
-    try:
-        artifact = api.artifact(f"{name}:{alias_of(which)}", type="model")
-    except wandb.errors.CommError as error:
-        if "not found" not in str(error):
-            raise
-        raise CheckpointNotFoundError(f"W&B's {name} has no {describe_which(which)}.") from error
+    name = f"{entity}/{project}/{collection_of(state['id'])}"
 
-    def fetch_into(scratch: Path) -> None:
-        # In one stream: parallel parts would wait in memory. The cache would hold a second copy.
-        artifact.download(str(scratch), skip_cache=True, multipart=False)
+    def find(which: Any) -> tuple[dict[str, Any], RemoteCheckpoint]:
+        try:
+            artifact = api.artifact(f"{name}:{alias_of(which)}", type="model")
+        except wandb.errors.CommError as error:
+            if "not found" not in str(error):
+                raise
+            raise CheckpointNotFoundError(f"W&B's {name} has no {describe_which(which)}.") from error
 
-    return _describe(artifact.metadata, list(artifact.manifest.entries), fetch_into)
+        def fetch_into(scratch: Path) -> None:
+            # In one stream: parallel parts would wait in memory. The cache would hold a second copy.
+            artifact.download(str(scratch), skip_cache=True, multipart=False)
+
+        return artifact.metadata, _describe(artifact.metadata, list(artifact.manifest.entries), fetch_into)
+
+    return find
 
 
-def _find_offline(files: list[Path], run_id: str, which: Which) -> RemoteCheckpoint:
+def _in_files(files: list[Path], run_id: str) -> _Finder:
     held = {
         alias: record.artifact
         for path in files
         for record in read_records(path)
-        if record.HasField("artifact") and record.artifact.name == f"checkpoint-{run_id}"
+        if record.HasField("artifact") and record.artifact.name == collection_of(run_id)
         for alias in record.artifact.aliases
     }
-    if alias_of(which) not in held:
-        raise not_among(held, which, f"the offline W&B run {run_id}")
-    artifact = held[alias_of(which)]
 
-    def fetch_into(scratch: Path) -> None:
-        from wandb.sdk.artifacts.staging import get_staging_dir
+    def find(which: Any) -> tuple[dict[str, Any], RemoteCheckpoint]:
+        if alias_of(which) not in held:
+            labels = [alias for alias in held if "." not in alias]
+            raise not_among(labels, which, f"the offline W&B run {run_id}")
+        artifact = held[alias_of(which)]
+        metadata, entries = json.loads(artifact.metadata), artifact.manifest.contents
+        fetch_into = functools.partial(_copy_staged, entries)
+        return metadata, _describe(metadata, [entry.path for entry in entries], fetch_into)
 
-        for entry in artifact.manifest.contents:
-            # By name in our own staging folder: the run's files may be a stranger's, and could name any path.
-            staged, target = Path(get_staging_dir(), os.path.basename(entry.local_path)), scratch / entry.path
-            if not staged.is_file():
-                raise CheckpointNotFoundError(
-                    f"W&B's offline copy of {entry.path!r} is not on this machine ({staged}). "
-                    "Run `wandb sync` where the run was made, and pull again."
-                )
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(staged, target)
+    return find
 
-    paths = [entry.path for entry in artifact.manifest.contents]
-    return _describe(json.loads(artifact.metadata), paths, fetch_into)
+
+def _copy_staged(entries: Iterable[Any], scratch: Path) -> None:
+    from wandb.sdk.artifacts.staging import get_staging_dir
+
+    for entry in entries:
+        # By name in our own staging folder: the run's files may be a stranger's, and could name any path.
+        staged, target = Path(get_staging_dir(), os.path.basename(entry.local_path)), scratch / entry.path
+        if not staged.is_file():
+            raise CheckpointNotFoundError(
+                f"W&B's offline copy of {entry.path!r} is not on this machine ({staged}). "
+                "Run `wandb sync` where the run was made, and pull again."
+            )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(staged, target)
 
 
 def _describe(

@@ -11,10 +11,25 @@ class ArtifactStandIn(WandbStandIn):
         self.created = []
         self.by_alias = {}
         self.objects = {}
+        self.committed = set()
 
-    def answer(self, method, path, headers, body):
+    def versions(self, collection):
+        """The aliases of each version that is there, oldest first."""
+        ids = [each for each in self.committed if self._collection(each) == collection]
+        return [self._aliases(each) for each in sorted(ids, key=int)]
+
+    def _collection(self, artifact_id):
+        return self.created[int(artifact_id)]["artifactCollectionName"]
+
+    def _aliases(self, artifact_id):
+        return {name.partition(":")[2] for name, each in dict(self.by_alias).items() if each == artifact_id}
+
+    def _give(self, artifact_id, aliases):
+        self.by_alias |= {f"{self._collection(artifact_id)}:{each['alias']}": artifact_id for each in aliases}
+
+    def serve(self, method, path, body, *operation):
         if not path.startswith("/objects/"):
-            return super().answer(method, path, headers, body)
+            return super().serve(method, path, body, *operation)
         if method == "PUT":
             self.objects[path] = body
         return 200, {}, self.objects[path] if method == "GET" else b""
@@ -29,7 +44,16 @@ class ArtifactStandIn(WandbStandIn):
         return {"project": {"artifact": None}}
 
     def on_CreateArtifact(self, variables):
-        self.created.append(variables["input"])
+        given = variables["input"]
+        for each in set(self.committed):  # equal content makes no new version, and keeps its metadata
+            if all(
+                self.created[int(each)][key] == given[key] for key in ("digest", "artifactCollectionName")
+            ):
+                self._give(each, given["aliases"])
+                return {
+                    "createArtifact": {"artifact": {"id": each, "state": "COMMITTED", "artifactSequence": {}}}
+                }
+        self.created.append(given)
         artifact = {"id": str(len(self.created) - 1), "state": "PENDING", "artifactSequence": {}}
         return {"createArtifact": {"artifact": artifact}}
 
@@ -56,9 +80,33 @@ class ArtifactStandIn(WandbStandIn):
     def on_CommitArtifact(self, variables):
         artifact_id = variables["artifactID"]
         created = self.created[int(artifact_id)]
-        for alias in [*(each["alias"] for each in created["aliases"]), f"v{artifact_id}"]:
-            self.by_alias[f"{created['artifactCollectionName']}:{alias}"] = artifact_id
+        self._give(artifact_id, [*created["aliases"], {"alias": f"v{artifact_id}"}])
+        self.committed.add(artifact_id)
         return {"commitArtifact": {"artifact": {"id": artifact_id, "digest": created["digest"]}}}
+
+    def on_ArtifactWithAlias(self, variables):
+        if (artifact_id := self.by_alias.get(variables["name"])) is None:
+            return {"project": {"artifact": None}}
+        aliases = [{"alias": alias} for alias in self._aliases(artifact_id)]
+        return {"project": {"artifact": self._artifact(artifact_id) | {"aliases": aliases}}}
+
+    def on_UpdateArtifact(self, variables):
+        self.created[int(variables["input"]["artifactID"])]["metadata"] = variables["input"]["metadata"]
+        return {"updateArtifact": {}}
+
+    def on_AddAliases(self, variables):
+        self._give(variables["input"]["artifactID"], variables["input"]["aliases"])
+        return {"addAliases": {}}
+
+    def on_DeleteAliases(self, variables):
+        for each in variables["input"]["aliases"]:
+            del self.by_alias[f"{each['artifactCollectionName']}:{each['alias']}"]
+        return {"deleteAliases": {}}
+
+    def on_DeleteArtifact(self, variables):
+        self.committed.remove(artifact_id := variables["input"]["artifactID"])
+        self.by_alias = {name: each for name, each in self.by_alias.items() if each != artifact_id}
+        return {"deleteArtifact": {}}
 
     def _artifact(self, artifact_id):
         created = self.created[int(artifact_id)]

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from loggers import ArgumentError, Run, WandbBackend, read_run
+from loggers import ArgumentError, Run, WandbBackend, attach, pull_checkpoint, read_run
 from tests.support.loopback import wait_until
 from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import points_of_wandb_rows, wandb_points
@@ -87,3 +87,28 @@ def test_the_courier_does_not_depend_on_the_trainers_own_helper_process(monkeypa
     with Run("w", ["wandb"], timeout=10) as run:
         run.log({"loss": 1.0}, 1)
     assert wandb_points("w") == {"train/loss": [(1, 1)]}
+
+
+def test_offline_a_guest_and_a_branch_leave_the_trainers_run_whole():
+    def save(run, step):
+        for name in ("model.pth", "optimizer.pth"):
+            Path(name).write_text(f"{name} {step}")
+            run.log_checkpoint(name, step)
+
+    with Run("w", ["wandb"], name="stable") as run:
+        run.log({"loss": 1.0}, 1)
+        state = run.state_dict()
+        save(run, 1)
+        wait_until(lambda: list(Path("w").rglob("*.wandb")), "the trainer's folder")
+        with attach("w") as side:
+            side.log({"bleu": 0.3}, 1, mode="val")
+        run.log({"loss": 2.0}, 2)
+        save(run, 2)
+    with Run("cool", ["wandb"], name="cooldown", resume=state) as branch:
+        branch.log({"loss": 9.0}, 2)
+    assert wandb_points("w") == {"train/loss": [(1, 1), (2, 2)], "val/bleu": [(1, 0.3)]}
+    assert {each.display_name for each in wandb_records("w", "run")} == {"stable", ""}
+    assert {each.run_id for each in wandb_records("cool", "run")}.isdisjoint([run.id])
+    assert len(wandb_artifacts("w")) == 2
+    pulled = pull_checkpoint("w", "out/")
+    assert [path.read_text() for path in (pulled.path, *pulled.others)] == ["model.pth 2", "optimizer.pth 2"]

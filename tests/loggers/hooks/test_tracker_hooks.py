@@ -82,7 +82,8 @@ def test_points_config_checkpoint_and_model_reach_every_tracker(client, delivery
 
     saved = Path(runner.meta["hook_msgs"]["last_ckpt"]).read_bytes()
     assert Path(client.download_artifacts(run.info.run_id, "checkpoints/6/epoch_2.pth")).read_bytes() == saved
-    assert wandb_artifacts(".") == [(["last", "latest", "step-6"], {"epoch_2.pth": saved})]
+    ((aliases, files),) = wandb_artifacts(".")
+    assert ({"last", "latest", "step-6"} - set(aliases), files) == (set(), {"epoch_2.pth": saved})
     assert wandb_artifacts(".", "logs")[0][1] == {"logs/config.py": b"api_key = '***'"}
     store = Store("hookline-store")
     (stored,) = store.runs()

@@ -1,0 +1,102 @@
+"""Starts and ends the SDK's runs, and reads what its helper process, wandb-core, reports nowhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from loggers.backends.wandb.errors import SdkError, helper_is_gone
+
+EXIT_CODE = {"finished": 0, "failed": 1, "interrupted": 255, "killed": 137}
+NO_KEY = "there is no API key, so the run is kept offline. Upload it later with `wandb sync`"
+# The SDK would describe the courier's console, command line, code and resources as if they were the trainer's.
+SETTINGS = {
+    "console": "off",
+    "silent": True,
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "disable_git": True,
+    "save_code": False,
+    "program": "",
+    "init_timeout": 20,
+}
+_TRAINERS_VARIABLES = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_LAUNCH")
+_FAILURE = re.compile(
+    r'"msg":"(?P<rows>filestream: fatal error).*|"msg":"(?P<config>runupserter: failed to upload changes).*'
+    r'|"msg":"(?P<files>[^"]*(?:failed to upload|CreateRunFiles returned error)).*'
+)
+_starting = threading.RLock()
+
+
+def init_or_go_offline(wandb: Any, arguments: Mapping[str, Any], notify: Callable[[str], None]) -> Any:
+    try:
+        return wandb.init(**arguments)
+    except Exception as error:
+        if type(error).__name__ != "UsageError" or "api key" not in str(error).lower().replace("_", " "):
+            raise
+    notify(NO_KEY)
+    return wandb.init(**{**arguments, "mode": "offline"})
+
+
+def leave_trainers_sdk() -> None:
+    """For a courier. The trainer's helper dies with the trainer, and in its sweep the SDK would ignore our id."""
+    for name in _TRAINERS_VARIABLES:
+        os.environ.pop(name, None)
+
+
+def settings_of(wandb: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """What `wandb.init(**arguments)` would go by."""
+    with _starting:
+        settings = dict(vars(wandb.setup().settings)) | dict(arguments.get("settings") or {})
+    return settings | {"mode": arguments.get("mode") or settings["mode"]}
+
+
+def start(wandb: Any, arguments: Mapping[str, Any], optional: Mapping[str, Any]) -> Any:
+    """`optional` are settings that an older SDK does not know, and can do without.
+
+    A signal to the whole job kills the helper, and the SDK starts a new one only after `teardown`.
+    """
+    known = {name: value for name, value in optional.items() if name in wandb.Settings.model_fields}
+    arguments = {**arguments, "settings": SETTINGS | known | dict(arguments.get("settings") or {})}
+    with _starting:  # or two runs would each tear down the helper that the other has just started
+        try:
+            return _init(wandb, arguments)
+        except Exception as error:
+            if not helper_is_gone(error):
+                raise
+        with contextlib.suppress(Exception, SystemExit):  # it exits with the dead helper's code
+            wandb.teardown()
+        os.environ.pop("WANDB_SERVICE", None)
+        return _init(wandb, arguments)
+
+
+def _init(wandb: Any, arguments: Mapping[str, Any]) -> Any:
+    try:
+        return wandb.init(**arguments)
+    except Exception as error:
+        if "is in use" not in str(error):  # the helper would keep the id, and refuse every later try
+            with contextlib.suppress(Exception):
+                wandb.setup().ensure_service().inform_finish(run_id=arguments["id"])
+        raise
+
+
+class HelperLog:
+    """After one refusal the helper sends no more rows, while `log` and `finish` go on returning."""
+
+    def __init__(self, run: Any) -> None:
+        self._path, self._offset = run.settings.log_internal, 0
+        self._failures: dict[str, SdkError] = {}
+
+    def failures(self) -> dict[str, SdkError]:
+        """The first failure so far with `rows`, with the `config` and with `files`."""
+        with contextlib.suppress(OSError), open(self._path, "rb") as file:  # the row count is checked too
+            file.seek(self._offset)
+            lines = file.read().rpartition(b"\n")[0]
+            self._offset += len(lines)
+            for match in _FAILURE.finditer(lines.decode(errors="replace")):
+                self._failures.setdefault(str(match.lastgroup), SdkError(match[0][7:]))
+        return self._failures
