@@ -70,6 +70,15 @@ def sync_run(
     return outcome
 
 
+def sync_waiting_sides(folder: RunFolder, timeout: float) -> None:
+    """Deliver attached values that had to wait for `folder`'s writer, to the destinations that have all of its own."""
+    for side in folder.main.with_sides()[1:]:
+        if names := [
+            name for name, count in backlog(side).items() if count and backlog(folder).get(name) == 0
+        ]:
+            sync_run(side, names, {}, False, timeout)
+
+
 def check_settings(settings: Settings, to: Sequence[str], folders: Sequence[RunFolder]) -> None:
     """A misspelt destination would otherwise send the run to the default place."""
     if not settings:

@@ -19,6 +19,7 @@ from loggers.alerts.monitor import Monitor
 from loggers.alerts.settings import Settings
 from loggers.backends.base import Backend
 from loggers.courier.supervisor import Supervisor, assignment_for
+from loggers.courier.sync import sync_waiting_sides
 from loggers.delivery.backlog import backlog
 from loggers.delivery.cleanup import StagingCleaner
 from loggers.delivery.in_process import InProcessDelivery
@@ -53,6 +54,7 @@ class Session:
         """The newest training step."""
         self.writer = writer
         self._pid = os.getpid()
+        self._timeout = timeout
         self.lock = threading.RLock()
         self._in_flight: TransferQueue[Event] = TransferQueue()
         self._closed = threading.Event()
@@ -262,6 +264,10 @@ class Session:
             self._supervisor.wait(self.writer.seq)
         if self._has_inline_trackers or self._supervisor:
             self._report_backlog()
+            try:
+                sync_waiting_sides(self._folder, self._timeout)
+            except (OSError, HooklineError) as error:
+                notices.warn(f"attached values may not have been delivered: {notices.describe(error)}")
 
     def _report_backlog(self) -> None:
         try:

@@ -14,6 +14,7 @@ from loggers.errors import BlockedError, HooklineError, RejectedError, ReplayErr
 
 Kind = Literal["passing", "item", "user"]
 TOO_LARGE = 413
+MUST_WAIT = "the run is still training, and W&B takes one writer at a time. These values wait until it ends"
 _ITEM_STATUSES = frozenset({400, TOO_LARGE, 422})
 _ADVICE = {
     401: "W&B does not accept the API key. Run `wandb login --relogin`",
@@ -45,6 +46,11 @@ def kind_of(error: BaseException) -> Kind:
     if status in _ADVICE or (status is None and not isinstance(error, OSError) and _is_misuse(error)):
         return "user"
     return "user" if status is None and "certificate" in str(error).lower() else "passing"
+
+
+def is_open_here(error: BaseException) -> bool:
+    """One helper process takes one writer for an id."""
+    return "is in use" in str(error)
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -80,9 +80,7 @@ class GuestWriter(OnlineWriter):
     def _refuse_while_training(self, remote: RemoteRun) -> None:
         has_ended = remote.summary.get(STATUS_KEY) in sdk.EXIT_CODE
         if remote.state == "running" and not (has_ended or self._closes_as):
-            raise BlockedError(
-                "the run is still training, and W&B takes one writer at a time. These values wait until it ends"
-            )
+            raise BlockedError(errors.MUST_WAIT)
 
     def _ending(self) -> str | None:
         status, state = self._found.summary.get(STATUS_KEY), self._found.state or "finished"

@@ -56,7 +56,7 @@ class InlineWandbBackend(WandbBackend):
 
     def _join(self, wandb: Any, run: Any, context: Context) -> None:
         self._wandb, self._run, self._context, self._last_step = wandb, run, context, 0
-        self._uploads = Uploads(wandb, run, waits=False)
+        self._uploads: Uploads = Uploads(wandb, run, waits=False)
         self._rows: dict[int, content.Row] = {}
         entity, project = (str(name) if name else None for name in (run.entity, run.project))
         context.state.update(id=str(run.id), entity=entity, project=project)

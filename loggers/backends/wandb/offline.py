@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from loggers.backends.wandb import errors
 from loggers.backends.wandb.api import RemoteRun
 from loggers.backends.wandb.writer import Writer, take_lock
+from loggers.errors import BlockedError
 from loggers.events import Edit, Status
 
 
@@ -32,6 +34,10 @@ class OfflineWriter(Writer):
         lock = take_lock(context, f"{root} {self.address.id}")
         try:
             self.start(RemoteRun(), keep_labels=context.is_guest)
+        except Exception as error:
+            if context.is_guest and errors.is_open_here(error):  # the trainer has the same courier
+                raise BlockedError(errors.MUST_WAIT) from error
+            raise
         finally:
             lock.release()
         if self.run.offline:

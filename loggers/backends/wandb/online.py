@@ -119,9 +119,9 @@ class OnlineWriter(Writer):
                 self.abandon()
                 raise ReplayError(describe(error)) from error
             self._probe(now=True)
-            self._upload_failures += 1
-            if errors.is_refusal(error) or self._upload_failures % _UPLOAD_TRIES == 0:
-                raise RejectedError(describe(error)) from error  # while the server takes all else
+            self._upload_failures, cause = self._upload_failures + 1, self._log.cause_of(error)
+            if errors.is_refusal(cause) or self._upload_failures % _UPLOAD_TRIES == 0:
+                raise RejectedError(describe(cause)) from error  # while the server takes all else
             raise
 
     def upload_beside(self, checkpoint: Checkpoint) -> None:
@@ -131,10 +131,10 @@ class OnlineWriter(Writer):
         except Exception as error:
             if errors.helper_is_gone(error):
                 raise ReplayError(describe(error)) from error
-            if not errors.is_refusal(error):
+            if not errors.is_refusal(cause := self._log.cause_of(error)):
                 raise
             self._reach_server()
-            raise RejectedError(describe(error)) from error
+            raise RejectedError(describe(cause)) from error
 
     def disconnect(self, status: Status) -> None:
         try:

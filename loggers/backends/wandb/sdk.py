@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from loggers.backends.wandb.errors import SdkError, helper_is_gone
+from loggers.backends.wandb.errors import SdkError, helper_is_gone, is_open_here
 
 EXIT_CODE = {"finished": 0, "failed": 1, "interrupted": 255, "killed": 137}
 NO_KEY = "there is no API key, so the run is kept offline. Upload it later with `wandb sync`"
@@ -27,7 +27,7 @@ SETTINGS = {
 _TRAINERS_VARIABLES = ("WANDB_SERVICE", "WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_LAUNCH")
 _FAILURE = re.compile(
     r'"msg":"(?P<rows>filestream: fatal error).*|"msg":"(?P<config>runupserter: failed to upload changes).*'
-    r'|"msg":"(?P<files>[^"]*(?:failed to upload|CreateRunFiles returned error)).*'
+    r'|"msg":"(?P<files>[^"]*(?:upload: failed to upload|CreateRunFiles returned error)).*'
 )
 _starting = threading.RLock()
 
@@ -78,7 +78,7 @@ def _init(wandb: Any, arguments: Mapping[str, Any]) -> Any:
     try:
         return wandb.init(**arguments)
     except Exception as error:
-        if "is in use" not in str(error):  # the helper would keep the id, and refuse every later try
+        if not is_open_here(error):  # the helper would keep the id, and refuse every later try
             with contextlib.suppress(Exception):
                 wandb.setup().ensure_service().inform_finish(run_id=arguments["id"])
         raise
@@ -90,13 +90,19 @@ class HelperLog:
     def __init__(self, run: Any) -> None:
         self._path, self._offset = run.settings.log_internal, 0
         self._failures: dict[str, SdkError] = {}
+        self._reading = threading.Lock()
 
     def failures(self) -> dict[str, SdkError]:
-        """The first failure so far with `rows`, with the `config` and with `files`."""
-        with contextlib.suppress(OSError), open(self._path, "rb") as file:  # the row count is checked too
+        """The newest failure with `rows`, with the `config` and with `files`."""
+        with self._reading, contextlib.suppress(OSError), open(self._path, "rb") as file:
             file.seek(self._offset)
             lines = file.read().rpartition(b"\n")[0]
             self._offset += len(lines)
             for match in _FAILURE.finditer(lines.decode(errors="replace")):
-                self._failures.setdefault(str(match.lastgroup), SdkError(match[0][7:]))
+                reason = match[0].removeprefix('"msg":"').partition('","task"')[0]
+                self._failures[str(match.lastgroup)] = SdkError(reason)
         return self._failures
+
+    def cause_of(self, upload_error: Exception) -> Exception:
+        """The SDK's own error says only that uploads have failed."""
+        return self.failures().pop("files", upload_error)

@@ -314,6 +314,17 @@ def test_guests_wait_for_the_trainer_take_turns_and_change_nothing_else(server):
     assert curve(server, run.id) == list(range(1, 26))
 
 
+def test_what_was_attached_during_training_arrives_when_it_ends(server, caplog):
+    with Run("w", ["wandb"]) as run:
+        train(run, [1, 2])
+        wait_until(lambda: run.id in server.runs, "the run")
+        with attach("w") as side:
+            side.log({"bleu": 0.3}, 1, mode="val")
+        train(run, [3])
+    assert "These values wait until it ends" in caplog.text
+    assert (curve(server, run.id), curve(server, run.id, "val/bleu")) == ([1, 2, 3], [1])
+
+
 def test_edits_reach_a_live_run_and_close_a_dead_one(server):
     def edit(**changes):
         with attach("w") as side:
