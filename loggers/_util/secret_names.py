@@ -62,7 +62,7 @@ def suspicion_of(name: str) -> Suspicion:
         return Suspicion.NONE
     if _PASSWORD.search(last):
         return Suspicion.ALL
-    if not before and last in ("token", "secret", "pass", "auth", "cookie"):
+    if not before and last in ("token", "secret", "pass", "auth", "cookie", "webhook"):
         return Suspicion.WORD
     if (
         last in _LOGINS

@@ -10,7 +10,7 @@ from loggers._util.direction import has_word
 
 Role = Literal["loss", "grad", "weight"]
 _MAX_LOSSES = 8
-_WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total")
+_WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total", "loss_step", "loss_epoch")
 _ABOUT_A_LOSS = ("scale", "scaler", "weight", "coef", "lambda", "best", "min", "std", "var", "count", "nan")
 _NORMS: dict[Role, tuple[str, ...]] = {
     "grad": ("grad norm", "gradient norm", "gradnorm", "gnorm"),

@@ -57,6 +57,7 @@ class Detector:
     _step: int = 0
     _reported: set[str] = field(default_factory=set)
     """Which of the two non-finite alerts were given: for the "first" value, and for a "lasting" break."""
+    _last_spike: Alert | None = None
     _spike_count: int = 0
     _quiet_until: int = -1
 
@@ -155,7 +156,9 @@ class Detector:
     def _see_spike(self, curve: _Curve, step: int, value: float) -> None:
         is_same_step = bool(self._found) and self._found[-1].alert.kind == "spike"
         is_same_step = is_same_step and self._found[-1].alert.step == step and curve.role == "loss"
-        if step <= self._quiet_until and not is_same_step:
+        last = self._last_spike
+        is_far_worse = last is not None and step > last.step + WINDOW and value > 10 * abs(last.value or 0)
+        if step <= self._quiet_until and not (is_same_step or (is_far_worse and curve.role == "loss")):
             return
         if any(each.streak and each.role == "weight" for each in self._curves.values()):
             return
@@ -167,7 +170,8 @@ class Detector:
         else:
             self._quiet_until = step + WINDOW * 4**self._spike_count
             self._spike_count += 1
-        self._found.append(self._finding("spike", curve, step, value, message))
+        self._found.append(finding := self._finding("spike", curve, step, value, message))
+        self._last_spike = finding.alert
 
     def _is_lr_rising(self) -> bool:
         """As in a warm-up, a restart or a cycle."""

@@ -50,10 +50,13 @@ class History:
             self.limit = 100 * size
         elif self._is_loss:
             deviation = math.dist(window, [usual] * len(window)) / math.sqrt(len(window))
-            margins = 6 * deviation, 3 * (top - usual), abs(usual) / 4, (self._first - usual) / 10
+            # Where most batches have almost no loss, one hard sample undoes much of the progress.
+            setback = (self._first - usual) / (1 if top > 5 * usual > 0 else 10)
+            share = abs(usual) / (2 if count < WINDOW else 4)  # a short past says little of the tail
+            margins = 6 * deviation, 3 * (top - usual), share, setback
             self.limit = usual + max(margins)
         else:
-            self.limit = max(10 * usual, 4 * top, 2 * self._peak)
+            self.limit = max(10 * usual, 4 * top, 3 * self._peak)
         self._forgotten += len(values[:-WINDOW])
         del values[:-WINDOW]
         self.due = len(values) + (_FIRST_VALUES if count < _SHORTEST_WINDOW else min(count // 4, WINDOW // 4))

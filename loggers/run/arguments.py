@@ -74,8 +74,13 @@ def name_backends(
     return named
 
 
+def _is_webhook(backend: Backend) -> bool:
+    """It has to work while the trainer hangs. Its module is slow to import, so it is known by name."""
+    return type(backend).__module__ == "loggers.backends.webhook"
+
+
 def needs_courier(backend: Backend, delivery: str) -> bool:
-    if backend.in_process or backend.runs_inline or (delivery == "inline" and kind_of(backend) != "webhook"):
+    if backend.in_process or backend.runs_inline or (delivery == "inline" and not _is_webhook(backend)):
         return False
     cls = type(backend)
     if cls.__module__ == "__main__" or "<locals>" in cls.__qualname__:

@@ -63,6 +63,19 @@ def test_a_spike_that_keeps_coming_is_reported_ever_more_seldom(tmp_path):
     assert found == [("spike", 200), ("spike", 400), ("spike", 1000)]
 
 
+def test_small_spikes_do_not_hide_a_far_worse_one(tmp_path):
+    jumps = {200: 1, 400: 1, 600: 100}
+    found = alerts_of(tmp_path, lambda step: {"loss": falling(step) + jumps.get(step, 0)}, steps=700)
+    assert found == [("spike", step) for step in jumps]
+
+
+def test_one_hard_sample_is_no_spike_where_most_batches_have_no_loss(tmp_path):
+    def values_at(step):
+        return {"loss": 1.5 if step == 350 else 2 * 0.9**step + 0.1 * random.Random(step).random() ** 4}
+
+    assert alerts_of(tmp_path, values_at) == []
+
+
 @pytest.mark.parametrize(("jump", "expected"), [(1.0, []), (20.0, [("spike", 300)])])
 def test_a_restart_may_undo_progress_but_not_blow_up(tmp_path, jump, expected):
     def values_at(step):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from loggers import Run, read_run, read_runs
-from loggers.alerts.stalls import patience
+from loggers.alerts.stalls import patience, watch
 from loggers.events import Plan, Scalars
 from loggers.journal.writer import JournalWriter, run_folder
 from loggers.testing import MemoryBackend
@@ -116,6 +116,7 @@ def test_a_run_that_ends_as_it_breaks_still_posts(tmp_path, monkeypatch, caplog,
         assert post["text"] == "&lt;!here&gt;: train/loss is nan at step 1; no checkpoint before it"
         assert (post["run"], len(caplog.messages)) == (run.id, 1)
     else:
+        assert "webhook: skipped " in caplog.text
         assert "the webhook answered with status 404" in caplog.text
     assert_secret_is_kept(tmp_path, caplog.text)
 
@@ -150,3 +151,19 @@ def test_the_default_patience_allows_for_evaluations(tmp_path, events, longest, 
     for event in events:
         writer.append(event)
     assert patience(folder.journal(1), 60 * longest) == 60 * minutes
+
+
+def test_a_long_pause_is_learnt_and_each_stall_is_one_alert(tmp_path):
+    def sleep(seconds):
+        """Logs at these minutes: a first evaluation, a longer one, and then nothing until long after."""
+        clock.append(clock[-1] + seconds)
+        if clock[-1] / 60 in (1, 9, 29, 30):
+            run.log({"loss": 1.0})
+            run.log({"acc": 0.5}, mode="val")
+        if clock[-1] == 300 * 60:
+            run.close()
+
+    run, clock = Run(tmp_path, [], provenance=False, alerts={"stall": False}), [0]
+    watch(str(run.path), 1, None, sleep)
+    (alert,) = read_run(run.path).alerts
+    assert (alert.step, round(alert.value / 60)) == (4, 60)
