@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -17,12 +18,22 @@ from pathlib import Path
 
 from loggers._util import notices
 from loggers._util.jsonable import clean
-from loggers._util.secrets import redact, redact_text
+from loggers._util.secret_names import is_secret, suspicion_of
+from loggers._util.secrets import MASK, redact, redact_text
 from loggers.events import Provenance
 
 MAX_DIFF_BYTES = 1 << 20
 _GIT_SECONDS = 5.0
 _PACKAGES = ("hookline", "torch", "numpy", "lightning", "pytorch-lightning", "transformers", "accelerate")
+# What code and credentials files have, and configs do not: `env["KEY"] = "..."`, `KEY: str = "..."`, `key = a1b2`.
+_ASSIGNMENT = re.compile(
+    r"""(?<!\w)(?P<name>login\(key|\w{1,96}+)(?:["']\]|: ?str)? ?= ?"""
+    r"""(?:["'](?P<quoted>[^"'\n]++)|(?=[a-zA-Z/+]{0,64}\d)(?P<bare>[\w/+=-]{12,}+)$)""",
+    re.MULTILINE,
+)
+_PRIVATE_KEY = re.compile(
+    r"(BEGIN [A-Z ]{0,16}PRIVATE KEY-----)(?:(?:\\n|\r?\n[-+ ])[ \t]*+[A-Za-z0-9+/=]++)++"
+)
 _VARIABLES = {
     "slurm.job_id": "SLURM_JOB_ID",
     "slurm.array_job_id": "SLURM_ARRAY_JOB_ID",
@@ -144,4 +155,10 @@ class _Checkout:
 @functools.lru_cache(maxsize=1)
 def _masked(diff: str) -> str:
     """The runs of a sweep have one diff, and masking it holds the GIL."""
-    return redact_text(diff)
+    return redact_text(_ASSIGNMENT.sub(_mask_assignment, _PRIVATE_KEY.sub(rf"\1{MASK}", diff)))
+
+
+def _mask_assignment(match: re.Match[str]) -> str:
+    name = "api_key" if match["name"] == "login(key" else match["name"]
+    value = match["quoted"] or match["bare"]
+    return match[0].removesuffix(value) + MASK if is_secret(suspicion_of(name), value) else match[0]

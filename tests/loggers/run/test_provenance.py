@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from loggers import Run, read_run
+from loggers.run.provenance import _masked
 
 SCRIPT = """
 from loggers import Run, StoreBackend
@@ -66,3 +67,19 @@ def test_when_git_fails_the_tree_is_not_called_clean(monkeypatch, caplog, damage
     facts = read_run("w").provenance
     assert ("git.commit" in facts, "git.dirty" in facts) == (damaged == "index", False)
     assert "not recorded" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ["WANDB_API_KEY"] = "hunter2hunter2"',
+        'API_KEY: str = "hunter2hunter2"',
+        'wandb.login(key="hunter2hunter2")',
+        "aws_secret_access_key = hunter2/hunter2",
+        "-----BEGIN RSA PRIVATE KEY-----\n+hunter2\n+hunter2==\n+-----END RSA PRIVATE KEY-----",
+    ],
+)
+def test_a_diff_loses_secrets_as_code_spells_them(line):
+    code = '+token = tokens[0]\n+pad_token = "<pad>"\n+password = args.password\n+run = "resnet50_baseline"\n'
+    masked = _masked(f"+{line}\n{code}")
+    assert ("hunter2" in masked, masked.endswith(code)) == (False, True)
