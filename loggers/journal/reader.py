@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +25,7 @@ from loggers.journal.packing import DAMAGE, PACKED_MARK, PackedRow, decode_line
 
 CHUNK_BYTES = 256 << 10
 _PACKED_CHUNK_BYTES = 2 << 20
+_BISECTED_BYTES = 2048
 E = TypeVar("E", bound=Event)
 
 
@@ -65,9 +67,15 @@ def read_chunk(path: Path, offset: int, size: int = CHUNK_BYTES, *, unpack: bool
     return chunk
 
 
-def read_chunks(path: Path, offset: int = 0, *, unpack: bool = True) -> Iterator[Chunk]:
+def read_chunks(
+    path: Path, offset: int = 0, end: int = sys.maxsize, *, unpack: bool = True
+) -> Iterator[Chunk]:
+    """Reading stops about a line after the offset `end`."""
     size = CHUNK_BYTES
-    while (chunk := read_chunk(path, offset, size, unpack=unpack)).end > offset:
+    while (
+        offset < end
+        and (chunk := read_chunk(path, offset, min(size, end - offset), unpack=unpack)).end > offset
+    ):
         offset, size = chunk.end, _PACKED_CHUNK_BYTES if chunk.packed else CHUNK_BYTES
         yield chunk
 
@@ -125,6 +133,24 @@ def end_of_lines(path: Path) -> int:
                 return start + at + 1
             end = start
     return 0
+
+
+def offset_after(path: Path, step: float) -> int:
+    """An offset soon after the last row up to `step`, found by bisection: the rows must be in order."""
+    with path.open("rb") as file:
+        low, high = 0, file.seek(0, os.SEEK_END)
+        end = high
+        while high - low > _BISECTED_BYTES:
+            middle = file.seek((low + high) // 2)
+            file.readline()  # the rest of a line
+            row = next((each for each in map(_decode_or_none, file) if each and is_training_row(each)), None)
+            if not isinstance(row, Scalars):
+                high = middle
+            elif row.step > step:
+                high, end = middle, file.tell()
+            else:
+                low = middle
+    return end
 
 
 def last_event(path: Path, wanted: Callable[[Event], bool] = lambda event: True) -> Event | None:

@@ -23,7 +23,7 @@ from loggers.journal.origins import attempts_at, nearby_places, trusted_places
 from loggers.journal.reader import find_events, last_event
 from loggers.record.places import Copy, Listing, list_folders
 from loggers.store import Store, is_store
-from loggers.store.layout import Attempt
+from loggers.store.layout import MARKER, Attempt
 
 
 class Source(NamedTuple):
@@ -252,7 +252,7 @@ def run_in(folder: RunFolder) -> FoundRun:
 
 
 def _copies_at(place: str, run_id: str) -> list[Copy]:
-    if ("://" in place or os.path.isdir(place)) and is_store(place):
+    if ("://" in place or os.path.exists(f"{place}/{MARKER}")) and is_store(place):
         store = Store(place)
         return [Copy(attempt, store) for attempt in store.attempts(run_id)]
     return [Copy(attempt) for attempt in attempts_at([place], run_id)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +20,6 @@ from numpy.typing import NDArray
 from loggers.events import Event, Pause, Scalars
 from loggers.journal import reader
 from loggers.journal.packing import PackedRow
-from loggers.journal.reader import is_training_row
 from loggers.record.packed_columns import PackedColumns
 
 Floats = NDArray[np.float64]
@@ -56,16 +56,14 @@ class Scan:
     """Whatever is not a row of numbers."""
     problems: list[str] = field(default_factory=list)
 
-    def advance(self, deadline: float = math.inf, *, until_step: float = math.inf) -> bool:
-        """Read what is new. False if the monotonic clock passed `deadline`, or training `until_step`, first."""
-        for chunk in read_chunks(self.path, self.offset):
+    def advance(self, deadline: float = math.inf, *, end: int = sys.maxsize) -> bool:
+        """Read what is new, up to the offset `end`. False if the monotonic clock passed `deadline` first."""
+        for chunk in read_chunks(self.path, self.offset, end):
             self._add(chunk.events)
             self._add_packed(chunk.packed)
             self.problems += chunk.problems
             self.offset = chunk.end
-            rows = chain(reversed(chunk.events), (each.row for each in reversed(chunk.packed)))
-            newest = next(filter(is_training_row, rows), None)
-            if time.monotonic() > deadline or getattr(newest, "step", 0) > until_step:
+            if time.monotonic() > deadline:
                 return False
         return True
 
@@ -99,8 +97,9 @@ class Scan:
 
 
 def scan_file(path: Path, until_step: float = math.inf) -> Scan:
+    """`until_step` is for a journal whose rows are in order. A few later ones may be read too."""
     scan = Scan(path)
-    scan.advance(until_step=until_step)
+    scan.advance(end=sys.maxsize if until_step == math.inf else reader.offset_after(path, until_step))
     return scan
 
 

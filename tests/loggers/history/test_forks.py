@@ -191,3 +191,16 @@ def test_a_run_that_goes_on_from_itself_hides_no_other(stable, caplog):
     origin = {"run": run.id, "step": 3, "uid": run.state_dict()["uid"]}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"origin": origin}))
     assert (pulled("store://stable?store=store"), "cycle" in caplog.text) == ("1 at 20", True)
+
+
+def test_a_fork_at_any_step_has_all_of_that_steps_rows():
+    with Run("long", [], provenance=False) as run:
+        for step in range(1, 301):
+            run.log({"loss": step}, step)
+            for task in range(60 if step % 100 == 0 else 1):
+                run.log({f"task{task}": step}, step, mode="val")
+    for step in (1, 99, 100, 101, 200, 299, 300):
+        Run(f"at{step}", [], fork=run.state_dict(step), provenance=False).close()
+        record = read_run(f"at{step}")
+        assert curve(record) == record.scalars("val/task0")[1] == list(range(1, step + 1))
+        assert step < 100 or record.scalars("val/task59")[0] == list(range(100, step + 1, 100))
