@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-stack lint bench chaos constraints
+.PHONY: demo test test-fast test-stack test-bounds lint bench chaos constraints
 
 demo: .venv/.demo
 	$(BIN)/hookline demo
@@ -14,6 +14,10 @@ test-fast: .venv/.dev
 
 test-stack: .venv/.dev
 	stack/test
+
+# Not part of CI: it installs two more environments, of several GB each.
+test-bounds:
+	tests/bounds
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -67,6 +67,15 @@ class Context:
     """It only adds values, perhaps beside the trainer. Leave the run's name, config and status as they are."""
     guard_finished: Callable[[int], None] = lambda last_step: None
     """Call it in `open`, before you change a run that has finished. It may raise, to open a fork in its place."""
+    resumed_uid: str = ""
+    """Of the attempt that this one starts from."""
+    skip: Callable[[str], None] = lambda what: None
+    """Lists something that you have left out yourself, with the reason, for `hookline runs`."""
+
+    @property
+    def begins_branch(self) -> bool:
+        """This attempt resumed a run, and has turned out to be a fork of it."""
+        return self.run_id.endswith(f".{self.uid}") and self.parent is not None
 
 
 class Backend(msgspec.Struct, kw_only=True, dict=True, eq=False):

@@ -1,6 +1,7 @@
 """ClearML. The SDK sends in the background and confirms nothing, so only a closed task counts as delivered.
 
 A server keeps one value per tag and step. Offline, an unfinished session is discarded and written again.
+Continuing a task resets its status, so a guest gets a task of its own.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any, ClassVar
 from loggers._util.jsonable import flatten
 from loggers.backends.base import Backend, Context
 from loggers.errors import RejectedError
-from loggers.events import Config, Event, Scalars, Status, Text
+from loggers.events import Alert, Config, Edit, Event, Provenance, Scalars, Status, Text
 from loggers.journal.folder import is_safe_name
 
 # The SDK would describe the courier's console, arguments and repository as if they were the trainer's.
@@ -58,26 +59,44 @@ class ClearMLBackend(Backend, kw_only=True):
     durable_on_close: ClassVar = True
 
     def open(self, context: Context) -> None:
-        tasks = importlib.import_module("clearml").Task
-        self._state = state = context.state
+        self._context, self._state = context, context.state
         self._sent: set[tuple[int, str]] = set()
         if abandoned := vars(self).pop("_task", None):
             abandoned.close()
+        if not context.is_guest:
+            self._start_task()
+
+    def _start_task(self) -> None:
+        tasks, context, state = importlib.import_module("clearml").Task, self._context, self._state
         tasks.set_random_seed(None)
         tasks._report_subprocess_enabled = False  # it would fork the courier, with its threads and its locks
         arguments = {"project_name": "hookline", "task_name": context.name} | _DETACHED | self.init_kwargs
-        self._task = task = tasks.init(**arguments | continuing(state.get("id"), tasks.is_offline()))
+        if context.is_guest:
+            arguments |= {"task_name": f"{arguments['task_name']} (attached)", "task_type": "testing"}
+            arguments |= {"reuse_last_task_id": False, "continue_last_task": False}
+        else:
+            arguments |= continuing(state.get("id"), tasks.is_offline())
+        self._task = task = tasks.init(**arguments)
         if tasks.is_offline():
             _discard_session(Path(task.get_offline_mode_folder()).parent, state.get("unfinished", ""))
             state["unfinished"] = task.id
-        else:
+        elif not context.is_guest:
             state["id"] = task.id
-        task.set_parameter("hookline/run", context.run_id)
+        self._describe()
+
+    def _describe(self) -> None:
+        self._task.set_parameter("hookline/run", self._context.run_id)
+        if parent := self._context.parent:
+            self._task.update_parameters({"hookline/parent": parent[0], "hookline/parent_step": parent[1]})
 
     def write(self, events: Sequence[Event]) -> None:
         rows = [event for event in events if isinstance(event, Scalars)]
         if not all(math.isfinite(value) for row in rows for value in row.by_tag().values()):
             raise RejectedError("ClearML would show NaN and infinity as 0")
+        if any(isinstance(event, Edit) for event in events):
+            raise RejectedError("edits do not reach ClearML; make this one on the task's page")
+        if "_task" not in vars(self):
+            self._start_task()
         logger = self._task.get_logger()
         self._sent = {key for key in self._sent if key[0] >= events[0].seq}
         for event in events:
@@ -89,21 +108,31 @@ class ClearMLBackend(Backend, kw_only=True):
                             self._sent.add((event.seq, tag))
                 case Text():
                     logger.report_text(f"{event.tag} at step {event.step}: {event.text}", print_console=False)
+                case Alert():
+                    logger.report_text(event.message, print_console=False)
+                case Provenance():
+                    self._write_provenance(event.values)
                 case Config():
                     self._task.update_parameters(
                         {f"General/{k}": v for k, v in flatten(event.values).items()}
                     )
 
     def close(self, status: Status) -> None:
-        end_task(vars(self).pop("_task"), status)
-        self._state.pop("unfinished", None)
+        if task := vars(self).pop("_task", None):
+            end_task(task, "finished" if self._context.is_guest else status)
+            self._state.pop("unfinished", None)
+
+    def _write_provenance(self, values: dict[str, str]) -> None:
+        self._task.update_parameters({f"Source/{key}": value for key, value in values.items()})
+        if "git.commit" in values and not self.runs_inline:  # inline, the SDK has looked for itself
+            self._task.set_script(values.get("git.remote"), values.get("git.branch"), values["git.commit"])
 
 
 class InlineClearMLBackend(ClearMLBackend):
     """Writes to the task that `ClearMLLoggerHook` has opened, and will close."""
 
     def open(self, context: Context) -> None:
-        self._task, self._sent = self.sdk_from_hook(), set()
-        self._task.set_parameter("hookline/run", context.run_id)
+        self._context, self._task, self._sent = context, self.sdk_from_hook(), set()
+        self._describe()
 
     def close(self, status: Status) -> None: ...

@@ -10,8 +10,12 @@ from typing import Any, ClassVar, Self
 
 from msgspec.structs import replace
 
+from loggers._util.files import write_whole
 from loggers._util.jsonable import merge_configs
 from loggers.backends.base import Backend, Context
+from loggers.backends.dvclive_guest import attach_rows, attached_sizes, save_attached_sizes
+from loggers.backends.folders import OWNER_FILE, local_folder, locked, owner_of
+from loggers.backends.repeats import repeat_suffix
 from loggers.errors import BlockedError, RejectedError
 from loggers.events import Config, Event, Image, Resume, Scalars, Status
 
@@ -21,6 +25,12 @@ def start_live(arguments: dict[str, Any]) -> Any:
         return importlib.import_module("dvclive").Live(**arguments)
     except TypeError as error:
         raise BlockedError(f"{error}; fix the arguments for dvclive.Live") from error
+
+
+def beside_parent(root: Path, context: Context) -> dict[str, Any]:
+    """Arguments of `Live` for a fork whose parent's folder must stay as it is."""
+    context.notify(f"{root} holds the run that this one is a fork of, so it goes to {root / context.run_id}")
+    return {"dir": str(root / context.run_id), "dvcyaml": False, "save_dvc_exp": False}
 
 
 def checked_name(tag: str) -> str:
@@ -33,34 +43,76 @@ def checked_name(tag: str) -> str:
 
 class DvcliveBackend(Backend, kw_only=True):
     dir: str = "dvclive"
-    """Holds one run: as in DVCLive itself, a new run clears it."""
+    """Holds one run: as in DVCLive itself, a new run clears it. A fork gets a folder below it."""
     live_kwargs: dict[str, Any] = {}
     """For `dvclive.Live`."""
 
     requires: ClassVar = ("dvclive",)
     holds: ClassVar = (Image,)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        local_folder(self.dir, "DVCLive's dir")
+
     def resolve(self) -> Self:
-        return replace(self, dir=os.path.abspath(self.dir))
+        return replace(self, dir=local_folder(self.dir, "dir"))
 
     def open(self, context: Context) -> None:
-        self._state = context.state
-        self._live = self._start()
-        self._metrics = Path(self._live.plots_dir, "metrics")
-        self._state.setdefault("sizes", self._sizes())
+        self._context, self._state = context, context.state
+        self._live: Any = None
+        self._start()
+        self._metrics = self._folder / "plots" / "metrics"
+        if self._live:
+            self._state.setdefault("sizes", self._sizes())
 
-    def _start(self) -> Any:
-        resume = "sizes" in self._state or self.live_kwargs.get("resume", False)
-        return start_live(self.live_kwargs | {"dir": self.dir, "resume": resume})
+    def _start(self) -> None:
+        context, root = self._context, Path(self.dir)
+        with locked(root):
+            owner, is_used = owner_of(root), (root / "plots").exists()
+            is_anothers = owner not in (None, context.run_id)
+            is_aside = (
+                is_anothers if context.is_guest else context.parent and is_used and owner != context.run_id
+            )
+            self._folder = root / context.run_id if is_aside and "sizes" not in self._state else root
+            if (root / context.run_id).is_dir():
+                self._folder = root / context.run_id
+            self._folder.mkdir(exist_ok=True)
+            if not context.is_guest:
+                arguments = {"dir": self.dir} if self._folder == root else beside_parent(root, context)
+                self._live = start_live(self.live_kwargs | arguments | {"resume": self._goes_on()})
+            if not context.is_guest or not (self._folder / "plots").exists():
+                (self._folder / OWNER_FILE).write_text(context.run_id)
+
+    def _goes_on(self) -> bool:
+        is_ours = owner_of(self._folder) == self._context.run_id
+        if "sizes" in self._state or self.live_kwargs.get("resume"):
+            return True
+        if is_ours and (self._context.attempt > 1 or attached_sizes(self._folder)):
+            return True
+        save_attached_sizes(self._folder, {})
+        return False
 
     def write(self, events: Sequence[Event]) -> None:
+        with locked(self._folder):
+            if self._live:
+                self._write_as_trainer(events)
+            else:
+                self._write_as_guest(events)
+
+    def close(self, status: Status) -> None:
+        if self._live:
+            with locked(self._folder):
+                self._undo_unconfirmed()
+            self._live.end()
+
+    def _write_as_trainer(self, events: Sequence[Event]) -> None:
         self._undo_unconfirmed()
         for event in events:
             match event:
                 case Scalars():
                     self._write_row(event)
                 case Image():
-                    self._live.log_image(f"{checked_name(event.tag)}/{event.step}.png", event.file)
+                    self._live.log_image(self._image_name(event), event.file)
                 case Config():
                     self._state["config"] = merge_configs(self._state.get("config", {}), event.values)
                     self._live.log_params(self._state["config"])
@@ -69,54 +121,70 @@ class DvcliveBackend(Backend, kw_only=True):
         self._live.make_summary()
         self._state["sizes"] = self._sizes()
 
-    def close(self, status: Status) -> None:
-        self._undo_unconfirmed()
-        self._live.end()
+    def _write_as_guest(self, events: Sequence[Event]) -> None:
+        rows: dict[str, list[tuple[int, float]]] = {}
+        for event in events:
+            if isinstance(event, Scalars):
+                for tag, value in event.by_tag().items():
+                    self._check_tag(event, tag)
+                    rows.setdefault(tag, []).append((event.step, value))
+            elif isinstance(event, Image):
+                (path := self._folder / "plots" / "images" / self._image_name(event)).parent.mkdir(
+                    parents=True, exist_ok=True
+                )
+                write_whole(path, Path(event.file).read_bytes())
+        attach_rows(self._folder, rows)
+
+    def _image_name(self, image: Image) -> str:
+        return f"{checked_name(image.tag)}/{image.step}{repeat_suffix(self._context, image)}.png"
+
+    def _check_tag(self, row: Scalars, tag: str) -> None:
+        # The summary is a tree, where a name cannot be both a value and a branch.
+        path = self._metrics / checked_name(tag)
+        if path.is_dir() or any(Path(f"{above}.tsv").exists() for above in path.parents[: tag.count("/")]):
+            raise RejectedError(f"DVCLive cannot hold {tag!r} beside a name that it extends or shortens")
+        if row.between_steps and tag not in row.schedule:
+            self._state.setdefault("shown_later", {})[f"{tag}.tsv"] = 1
 
     def _write_row(self, row: Scalars) -> None:
         self._live.step = row.step
         for tag, value in row.by_tag().items():
-            # The summary is a tree, where a name cannot be both a value and a branch.
-            path = self._metrics / checked_name(tag)
-            if path.is_dir() or any(
-                Path(f"{above}.tsv").exists() for above in path.parents[: tag.count("/")]
-            ):
-                raise RejectedError(f"DVCLive cannot hold {tag!r} beside a name that it extends or shortens")
+            self._check_tag(row, tag)
             if self._state.get("kept", {}).get(f"{tag}.tsv") != row.step:
                 self._live.log_metric(tag, value)
-            if row.between_steps and tag not in row.schedule:
-                self._state.setdefault("shown_later", {})[f"{tag}.tsv"] = 1
 
     def _sizes(self) -> dict[str, int]:
         files = (file for file in self._metrics.rglob("*.tsv") if file.is_file())
         return {str(file.relative_to(self._metrics)): file.stat().st_size for file in files}
 
     def _undo_unconfirmed(self) -> None:
+        attached = attached_sizes(self._folder)
         for name, size in self._sizes().items():
-            if name not in self._state["sizes"]:
+            if not (confirmed := max(self._state["sizes"].get(name, 0), attached.get(name, 0))):
                 (self._metrics / name).unlink()
-            elif size > self._state["sizes"][name]:
-                os.truncate(self._metrics / name, self._state["sizes"][name])
+            elif size > confirmed:
+                os.truncate(self._metrics / name, confirmed)
 
     def _drop_after(self, step: int) -> None:
         """A validation of `step` itself is shown one step later. It stays, and is not written a second time."""
         kept = self._state["kept"] = {}
         for name in self._sizes():
             last = step + self._state.get("shown_later", {}).get(name, 0)
-            with (self._metrics / name).open("r+b") as file:
-                size = len(file.readline())
-                for line in file:
-                    if not line.endswith(b"\n") or (at := int(line.split(b"\t")[-2])) > last:
-                        break
-                    size, kept[name] = size + len(line), at
-                file.truncate(size)
+            lines = (self._metrics / name).read_bytes().splitlines(keepends=True)
+            rows = [(int(line.split(b"\t")[-2]), line) for line in lines[1:] if line.endswith(b"\n")]
+            if rows := [(at, line) for at, line in rows if at <= last]:
+                kept[name] = max(rows)[0]
+            write_whole(self._metrics / name, b"".join([*lines[:1], *(line for _, line in rows)]))
+        sizes = self._sizes()
+        save_attached_sizes(self._folder, {name: sizes.get(name, 0) for name in attached_sizes(self._folder)})
 
 
 class InlineDvcliveBackend(DvcliveBackend):
     """Writes to the `Live` that `DvcliveLoggerHook` holds, and will end."""
 
-    def _start(self) -> Any:
-        return self.sdk_from_hook()
+    def _start(self) -> None:
+        self._live = self.sdk_from_hook()(self._context)
+        self._folder = Path(str(self._live.dir))
 
     def _undo_unconfirmed(self) -> None:
         """No batch is repeated inline, and what else is in the files is the user's."""

@@ -1,4 +1,4 @@
-"""TensorBoard event files, written directly: one file per run, one record per row."""
+"""TensorBoard event files, written directly: one record per row."""
 
 from __future__ import annotations
 
@@ -15,11 +15,27 @@ from msgspec.structs import replace
 
 from loggers._util.jsonable import flatten, merge_configs
 from loggers.backends.base import Backend, Context
-from loggers.backends.tfevents import frame, read_records
+from loggers.backends.folders import OWNER_FILE, local_folder, locked, owner_of
+from loggers.backends.repeats import repeat_suffix
+from loggers.backends.tensorboard_guest import GuestWriter
+from loggers.backends.tfevents import event_files, frame, name_after, read_records
 from loggers.errors import FormatError
-from loggers.events import Config, Event, Gap, Histogram, Image, Resume, Scalars, Status, Text
+from loggers.events import (
+    Alert,
+    Config,
+    Edit,
+    Event,
+    Gap,
+    Histogram,
+    Image,
+    Keyed,
+    Provenance,
+    Resume,
+    Scalars,
+    Status,
+    Text,
+)
 
-_OWNER_FILE = ".hookline-run"
 BETWEEN_STEPS = "Measured after the previous iteration."
 """The description of a validation that is shown at the next step, by which we know it again."""
 _CHARTS = {"Learning rate": "^learning_rate", "Momentum": "^momentum", "Loss": "^(train|val)/loss$"}
@@ -28,15 +44,10 @@ LAYOUT = {"Schedule": {title: ["Multiline", [pattern]] for title, pattern in _CH
 
 def claim_directory(root: Path, owner: str) -> Path:
     """The first run writes into `root` itself, as in mmcv. Later runs get folders below it, and never merge."""
-    root.mkdir(parents=True, exist_ok=True)
-    marker = root / _OWNER_FILE
-    if not any(root.glob("*tfevents*")):
-        try:
-            with marker.open("x") as file:
-                file.write(owner)
-        except FileExistsError:
-            pass
-    if marker.is_file() and marker.read_text() == owner:
+    with locked(root):
+        if owner_of(root) is None and not event_files(root):
+            (root / OWNER_FILE).write_text(owner)
+    if owner_of(root) == owner:
         return root
     (root / owner).mkdir(exist_ok=True)
     return root / owner
@@ -60,37 +71,79 @@ class TensorboardBackend(Backend, kw_only=True):
     holds: ClassVar = (Text, Image, Histogram)
     batch_size: ClassVar = 50_000
 
-    def resolve(self) -> Self:
-        return replace(self, log_dir=self.log_dir and os.path.abspath(self.log_dir))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        local_folder(self.log_dir or ".", "TensorBoard's log_dir")
 
-    def open(self, context: Context) -> None:
+    def resolve(self) -> Self:
+        return replace(self, log_dir=self.log_dir and local_folder(self.log_dir, "log_dir"))
+
+    def _begin(self, context: Context, state: dict[str, Any]) -> None:
         from tensorboard.compat.proto import event_pb2
 
-        self._proto, self._state = event_pb2, context.state
+        self._proto, self._context, self._state = event_pb2, context, state
         self._trial = f"{context.name} {context.run_id}"
-        directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
+        self._guest: GuestWriter | None = None
+
+    def open(self, context: Context) -> None:
+        self._begin(context, context.state)
+        self._directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
+        name = f"events.out.tfevents.{int(context.started)}.{context.run_id}"
+        if context.is_guest:
+            self._state = {"time": context.started, "step": 0, "kept": []}
+            self._guest = GuestWriter(self._directory, name, context.uid, self._header)
+            return
         size = self._state.get("size", 0)
         # An attempt that starts without a state gets its number in the file name, which could else collide.
         first = int(self._state.setdefault("first_attempt", 1 if size else context.attempt))
-        name = f"events.out.tfevents.{int(context.started)}.{context.run_id}"
-        self._path = directory / (name if first == 1 else f"{name}.{first:03d}")
+        self._state.setdefault("file", name if first == 1 else f"{name}.{first:03d}")
         is_lost = size > (self._path.stat().st_size if self._path.exists() else 0)
         if is_lost:
             context.notify(f"{self._path} is gone or cut short; the earlier points are only in the journal")
         if is_lost or not size:
             self._state.update(size=0, time=context.started, step=0, kept=[])
-            # The Python server ignores the first start marker that it meets, so a resume needs one before it.
-            # A second at step 0, in a run that goes on from another work dir, would purge everything.
-            is_first = set(directory.glob(f"*tfevents*.{context.run_id}*")) <= {self._path}
-            markers = [self._marker(0)] if is_first else []
-            self._append([self._event(0, file_version="brain.Event:2"), *markers, self._layout()])
+            with locked(self._directory):
+                is_first = set(event_files(self._directory)) <= {self._path}
+                self._append(self._header(is_first))
+            self._move_to_last_file()
+            self._append([self._layout(), *self._parentage()])
+
+    @property
+    def _path(self) -> Path:
+        return self._directory / os.path.basename(self._state["file"])
 
     def write(self, events: Sequence[Event]) -> None:
+        self._move_to_last_file()
         self._append([record for event in events for record in self._records(event)])
+
+    def _move_to_last_file(self) -> None:
+        """TensorBoard's Python readers never return to a file once they have seen a later one, such as a guest's."""
+        if self._guest or not (later := [path for path in event_files(self._directory) if path > self._path]):
+            return
+        # Whatever lies beyond the saved position is about to be written again.
+        os.truncate(self._path, self._state["size"])
+        for path in [path for path in later if path.name.endswith(f".{self._context.uid}")]:
+            later.remove(path)
+            path.unlink()
+        if later:
+            self._state.update(file=name_after(later[-1].name, self._context.uid), size=0)
+            self._append(self._header(is_first=False))
+
+    def _header(self, is_first: bool) -> list[Any]:
+        # The Python server ignores the first start marker that it meets, so a resume needs one before it.
+        # A second at step 0 would purge everything.
+        return [self._event(0, file_version="brain.Event:2"), *([self._marker(0)] if is_first else [])]
+
+    def _parentage(self) -> list[Any]:
+        parent = self._context.parent
+        return [self._text("hookline/parent", f"run {parent[0]} at step {parent[1]}", 0)] if parent else []
 
     def close(self, status: Status) -> None:
         from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 
+        if self._context.is_guest:
+            return
+        self._move_to_last_file()
         data = plugin_data_pb2.HParamsPluginData()
         data.session_end_info.end_time_secs = self._state["time"]
         data.session_end_info.status = (
@@ -105,6 +158,9 @@ class TensorboardBackend(Backend, kw_only=True):
         self._append([self._text("hookline/status", status), ending])
 
     def _append(self, records: list[Any]) -> None:
+        if self._guest:
+            self._guest.append(records)
+            return
         # At the saved offset, not the file's end: a repeated batch overwrites itself and repairs a torn record.
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666), "wb") as file:
             file.seek(self._state["size"])
@@ -120,15 +176,37 @@ class TensorboardBackend(Backend, kw_only=True):
             case Scalars():
                 yield from self._scalars(event, self._new_tags(event))
             case Text():
-                yield self._text(event.tag, event.text)
+                yield self._text(self._tag_of(event), event.text)
             case Image() | Histogram():
                 yield self._media(event)
             case Config():
                 yield from self._config(event.values)
             case Resume():
+                self._state.pop("repeats", None)
                 yield from self._resume(event.step)
             case Gap():
                 yield self._text("hookline/gap", event.describe())
+            case Alert():
+                yield self._text(f"hookline/alert/{event.kind}", event.message)
+            case Provenance():
+                yield self._text("hookline/provenance", _as_lines(event.values))
+            case Edit():
+                yield from self._edit(event)
+
+    def _tag_of(self, event: Keyed) -> str:
+        """TensorBoard shows one value of a tag at a step."""
+        return event.tag + repeat_suffix(self._context, event, when_unsure="")
+
+    def _edit(self, edit: Edit) -> Iterator[Any]:
+        """A run's name is its folder's, so the changes can only be told."""
+        changes = {"name": edit.name, "note": edit.note} | {
+            f"tag {k}": v or "(removed)" for k, v in edit.tags.items()
+        }
+        for tag, text in {"hookline/edit": _as_lines(changes), "hookline/status": edit.status}.items():
+            if text:
+                yield self._text(
+                    tag, text, self._guest.next_step(f"{tag}/text_summary") if self._guest else None
+                )
 
     def _event(self, step: int, **fields: Any) -> Any:
         return self._proto.Event(wall_time=self._state["time"], step=step, **fields)
@@ -162,7 +240,8 @@ class TensorboardBackend(Backend, kw_only=True):
 
     def _written(self) -> list[tuple[Path, int]]:
         """The run's event files, each with the size that counts."""
-        return [(self._path, self._state["size"])]
+        earlier = [path for path in event_files(self._directory) if path < self._path]
+        return [*((path, path.stat().st_size) for path in earlier), (self._path, self._state["size"])]
 
     def _resume(self, step: int) -> Iterator[Any]:
         """Purge what follows `step`, except a validation of `step` itself, which is shown one step later."""
@@ -188,7 +267,7 @@ class TensorboardBackend(Backend, kw_only=True):
 
     def _media(self, event: Image | Histogram) -> Any:
         record = self._event(event.step)
-        value = record.summary.value.add(tag=event.tag)
+        value = record.summary.value.add(tag=self._tag_of(event))
         if isinstance(event, Image):
             value.image.encoded_image_string = Path(event.file).read_bytes()
             value.image.width, value.image.height = event.width, event.height
@@ -223,6 +302,10 @@ class TensorboardBackend(Backend, kw_only=True):
             tensor=make_tensor_proto(layout.SerializeToString()),
         )
         return record
+
+
+def _as_lines(values: Mapping[str, str | None]) -> str:
+    return "\n".join(f"{key}: {value}" for key, value in values.items() if value is not None)
 
 
 def _is_between_steps(record: Any) -> bool:

@@ -13,12 +13,13 @@ from loggers.events import Event, Scalars
 
 class InlineTensorboardBackend(TensorboardBackend):
     def open(self, context: Context) -> None:
-        from tensorboard.compat.proto import event_pb2
+        self._writer = self.sdk_from_hook()(context)
+        self._begin(context, {"time": context.started, "step": 0, "kept": []})
+        if not context.is_guest:
+            self._append([self._layout(), *self._parentage()])
 
-        self._writer = self.sdk_from_hook()
-        self._proto, self._trial = event_pb2, f"{context.name} {context.run_id}"
-        self._state = {"time": context.started, "step": 0, "kept": []}
-        self._append([self._layout()])
+    def _move_to_last_file(self) -> None:
+        """The file is the writer's."""
 
     def write(self, events: Sequence[Event]) -> None:
         for event in events:  # one by one, so that records keep their order with `add_scalar`'s

@@ -22,7 +22,19 @@ def frame(payload: bytes) -> bytes:
     return length + _checksum(length) + payload + _checksum(payload)
 
 
-def read_records(path: Path, size: int) -> Iterator[tuple[int, bytes | None]]:
+def event_files(folder: Path) -> list[Path]:
+    """In the order in which TensorBoard reads them."""
+    return sorted(path for path in folder.glob("*tfevents*") if path.is_file())
+
+
+def name_after(last: str, writer: str) -> str:
+    """A file name that sorts after `last`, whatever the clock says."""
+    stem, _, rest = last.partition("~")
+    number = int(rest[:6]) if rest[:6].isdecimal() else 0
+    return f"{stem}~{number + 1:06d}.{writer}"
+
+
+def read_records(path: Path, size: int, offset: int = 0) -> Iterator[tuple[int, bytes | None]]:
     """The numbered records in a file's first `size` bytes. None stands for a last one that is cut short."""
 
     def checked(length: int) -> bytes | None:
@@ -35,6 +47,7 @@ def read_records(path: Path, size: int) -> Iterator[tuple[int, bytes | None]]:
         return data[:-4]
 
     with path.open("rb") as file:
+        file.seek(offset)
         for number in itertools.count(1):
             if file.tell() >= size:
                 return

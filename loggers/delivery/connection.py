@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from loggers._util.secrets import redact_text
 from loggers.backends.base import Backend, Context
 from loggers.delivery.cursor import Cursor
 from loggers.events import Start, Status
@@ -71,6 +72,8 @@ class Connection:
             notify=self._notify,
             uid=start.uid,
             is_guest=cursor.is_guest,
+            resumed_uid=start.origin.uid if start.origin else "",
+            skip=lambda what: cursor.skip(redact_text(what)),
         )
         if self._backend.verbatim:  # it keeps the attempts as they are, and its readers sort them out
             return context

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from loggers._util.ranks import global_rank
-from loggers.backends.dvclive import DvcliveBackend, InlineDvcliveBackend, start_live
+from loggers.backends.base import Context
+from loggers.backends.dvclive import DvcliveBackend, InlineDvcliveBackend, beside_parent, start_live
 from loggers.events import Status
 from loggers.hooks.base import original
 from loggers.hooks.runner_view import RunnerView
@@ -63,10 +64,21 @@ class DvcliveLoggerHook(TrackerHook):
 
     def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         if self._owns_live:
-            self.dvclive = start_live({"resume": "opened" in memory} | self.kwargs)
+            self._memory = memory
+            # It may turn out to be a fork, whose parent's folder must not be cleared.
+            goes_on = "opened" in memory or runner.iter > 0
+            self.dvclive = start_live({"resume": goes_on} | self.kwargs | memory.get("aside", {}))
             memory["opened"] = True
 
     def _sdk(self) -> Any:
+        return self._live_for
+
+    def _live_for(self, context: Context) -> Any:
+        root = Path(self.kwargs.get("dir", "dvclive"))
+        is_first = context.begins_branch or (context.parent and context.attempt == 1)
+        if self._owns_live and is_first and (root / "plots").exists():
+            self._memory["aside"] = beside_parent(root, context)
+            self.dvclive = start_live(self.kwargs | self._memory["aside"] | {"resume": True})
         return self.dvclive
 
     def close_inline(self, runner: RunnerView, status: Status) -> None:

@@ -13,9 +13,10 @@ from typing import Any
 from loggers._util.jsonable import to_plain
 from loggers._util.models import unwrap
 from loggers._util.secrets import redact
-from loggers.backends.base import CheckpointPolicy
-from loggers.backends.mlflow import STATUS, MlflowBackend
-from loggers.backends.mlflow_inline import InlineMlflowBackend
+from loggers.backends.base import DEFAULT_CHECKPOINTS, CheckpointPolicy
+from loggers.backends.mlflow import MlflowBackend
+from loggers.backends.mlflow.database import create_database
+from loggers.backends.mlflow.inline import ActiveRun, InlineMlflowBackend
 from loggers.events import Status
 from loggers.hooks.base import original
 from loggers.hooks.runner_view import RunnerView
@@ -25,7 +26,7 @@ from loggers.run import Run
 
 @original
 class MlflowLoggerHook(TrackerHook):
-    """Metrics, the config as params, the last checkpoint and, with `log_model`, the model at `runs:/<id>/models`."""
+    """Metrics, the config as params, checkpoints and, with `log_model`, the model at `runs:/<id>/models`."""
 
     _inline_backend = InlineMlflowBackend
 
@@ -41,7 +42,7 @@ class MlflowLoggerHook(TrackerHook):
         by_epoch: bool = True,
         *,
         tracking_uri: str | None = None,
-        checkpoints: CheckpointPolicy = "last",
+        checkpoints: CheckpointPolicy = DEFAULT_CHECKPOINTS,
         **delivery: Any,
     ) -> None:
         super().__init__(interval, ignore_last, reset_flag, by_epoch, checkpoints=checkpoints, **delivery)
@@ -87,21 +88,16 @@ class MlflowLoggerHook(TrackerHook):
         mlflow = self.mlflow
         if self.tracking_uri:
             mlflow.set_tracking_uri(self.tracking_uri)
+        create_database(str(mlflow.get_tracking_uri()))
         if self.exp_name:
             mlflow.set_experiment(self.exp_name)
-        if mlflow.active_run() is None:
-            memory["run_id"] = mlflow.start_run(memory.get("run_id")).info.run_id
-        self._run_id = mlflow.active_run().info.run_id
-        self._owns_run = self._run_id == memory.get("run_id")
+        self._active = ActiveRun(mlflow, memory)
 
     def close_inline(self, runner: RunnerView, status: Status) -> None:
-        if self._owns_run and self.mlflow.active_run():
-            self.mlflow.end_run(STATUS[status])
-        elif self._owns_run:  # it was started late, from another thread
-            self.mlflow.MlflowClient().set_terminated(self._run_id, STATUS[status])
+        self._active.end(status)
 
-    def _sdk(self) -> tuple[Any, str, bool]:
-        return self.mlflow, self._run_id, self._owns_run
+    def _sdk(self) -> ActiveRun:
+        return self._active
 
     def _model_options(self) -> dict[str, Any]:
         """Pickle needs no example input, and given requirements spare MLflow a slow search for them."""

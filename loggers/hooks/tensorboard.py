@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from loggers.backends.base import Context
+from loggers.backends.folders import local_folder
 from loggers.backends.tensorboard import TensorboardBackend, claim_directory
 from loggers.backends.tensorboard_inline import InlineTensorboardBackend
 from loggers.events import Status
@@ -45,16 +47,29 @@ class TensorboardLoggerHook(TrackerHook):
         return TensorboardBackend(log_dir=self.log_dir, **common)
 
     def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
+        self._root = Path(
+            local_folder(self.log_dir or os.path.join(runner.work_dir or ".", "tf_logs"), "log_dir")
+        )
+        self._memory = memory
+        self._start_writer(memory.setdefault("owner", new_run_id()), is_new=not runner.iter)
+
+    def _start_writer(self, owner: str, is_new: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        root = Path(self.log_dir or os.path.join(runner.work_dir or ".", "tf_logs"))
-        directory = claim_directory(root, memory.setdefault("owner", new_run_id()))
+        directory = claim_directory(self._root, owner)
         if any(directory.glob(f"*tfevents.{int(time.time())}.*")):
             time.sleep(1 - time.time() % 1)  # files are read in order of name, which holds only the second
         # TensorBoard's Python server ignores the first purge that it meets, so a new run begins with one.
-        self.writer = SummaryWriter(str(directory), purge_step=None if runner.iter else 0)
+        self.writer = SummaryWriter(str(directory), purge_step=0 if is_new else None)
 
     def _sdk(self) -> Any:
+        return self._writer_for
+
+    def _writer_for(self, context: Context) -> Any:
+        if context.begins_branch and self._memory["owner"] != context.run_id:
+            self.writer.close()
+            self._memory["owner"] = context.run_id
+            self._start_writer(context.run_id, is_new=True)
         return self.writer
 
     def close_inline(self, runner: RunnerView, status: Status) -> None:

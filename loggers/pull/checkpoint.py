@@ -20,7 +20,7 @@ from loggers.errors import ArgumentError, HooklineError, RunNotFoundError, sugge
 from loggers.journal.attempts import newest_attempt, newest_run, read_family
 from loggers.journal.folder import RunFolder, find_runs
 from loggers.journal.lineage import AttemptFacts, History
-from loggers.pull.mlflow import find_in_mlflow
+from loggers.pull.mlflow import find_in_mlflow, locate_in_mlflow
 from loggers.pull.remote import RemoteCheckpoint
 from loggers.pull.wandb import find_in_wandb
 from loggers.store.download import (
@@ -66,7 +66,7 @@ def pull_checkpoint(
     """Download a checkpoint and check its SHA-256. After a failure, `out` is as it was.
 
     Args:
-        run: a run's folder, a work dir (its newest run), a run's id or name in the store, or a reference.
+        run: a run's folder, a work dir (its newest run), a run's id or name in the store or MLflow, or a reference.
         out: the file or folder to write. With a trailing slash, the folder to put it in.
         which: "last" (the default), "best", "healthy" (the last from before the loss went non-finite) or a step.
         source: "store", "mlflow", "wandb" or a destination's name; by default the first that has it.
@@ -92,7 +92,7 @@ def pull_checkpoint(
         if local:
             name, remote = _find_for_folder(folder, wanted, source, store, trust, attempt)
         else:
-            name, remote = "store", _find_without_folder(run, wanted, source, store, attempt)
+            name, remote = source or "store", _find_without_folder(run, wanted, source, store, attempt)
         return name, _choose_files(remote, place, file)
 
     def fetch(found: tuple[str, list[RemoteCheckpoint]]) -> None:
@@ -138,10 +138,14 @@ def _destination(out: str, remote: RemoteCheckpoint) -> Path:
 def _find_without_folder(
     run: str, which: Which, source: str | None, url: StrPath | None, attempt: int | None
 ) -> RemoteCheckpoint:
+    if source == "mlflow":
+        if url is not None:
+            raise ArgumentError(f"a store is named, but the source is {source!r}; drop one of the two")
+        return _in_tracker(functools.partial(find_in_mlflow, *locate_in_mlflow(run), attempt=attempt), which)
     if source not in (None, "store"):
         raise RunNotFoundError(
-            f"{run} is not a folder that holds a run. Without the folder, only the store can be pulled from, "
-            f"not {source}."
+            f"{run} is not a folder that holds a run. Without the folder, only the store and MLflow "
+            f"can be pulled from, not {source}."
         )
     try:
         store = Store(url)
@@ -180,10 +184,10 @@ def _in_destination(
     folder: RunFolder, name: str, which: Which, trust: bool, attempt: int | None
 ) -> RemoteCheckpoint:
     backend, state = restore(folder, name, None, trust), read_cursor(folder, name).state
-    if attempt is not None and not isinstance(backend, StoreBackend):
+    if attempt is not None and not isinstance(backend, StoreBackend | MlflowBackend):
         raise CheckpointNotFoundError(f"{name} cannot tell attempts apart. Ask it for a step.")
     if isinstance(backend, MlflowBackend):
-        return _in_tracker(functools.partial(find_in_mlflow, backend, state), which)
+        return _in_tracker(functools.partial(find_in_mlflow, backend, state, attempt=attempt), which)
     if isinstance(backend, WandbBackend):
         return _in_tracker(functools.partial(find_in_wandb, backend, state, folder), which)
     return _of_folder_in_store(Store(cast(StoreBackend, backend).store), folder, which, attempt)

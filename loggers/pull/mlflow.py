@@ -4,32 +4,56 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from loggers._util import notices
+from loggers._util.secrets import redact_text
 from loggers.backends.mlflow import MlflowBackend
-from loggers.errors import require
+from loggers.backends.mlflow.catalogue import Catalogue, Entry
+from loggers.backends.mlflow.database import database_file
+from loggers.backends.mlflow.runs import ID_TAG, fullest, runs_tagged
+from loggers.errors import ArgumentError, RunNotFoundError, require
 from loggers.pull.remote import RemoteCheckpoint, alias_of, defaults_in_environment, not_among
-from loggers.store import layout
 from loggers.store.download import CheckpointNotFoundError, Which, relative_path
 
-_TAG = "hookline.checkpoint."
 _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # the default waits four minutes for a dead server
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
 
 
-class _Entry(msgspec.Struct):
-    path: str
-    step: int
-    size: int
-    sha256: layout.Sha256
+def locate_in_mlflow(run: str) -> tuple[MlflowBackend, dict[str, str]]:
+    """What a run's folder would say, from its id or name and the server that this process would log to."""
+    require("mlflow", "pulling from MLflow")
+    backend = MlflowBackend().resolve()
+    place = redact_text(uri := backend.tracking_uri or "")
+    advice = "Name the server in MLFLOW_TRACKING_URI."
+    if (database := database_file(uri)) and not database.is_file():
+        raise RunNotFoundError(
+            f"{run} is not a folder that holds a run, and there is no {database}. {advice}"
+        )
+    from mlflow import MlflowClient
+
+    with defaults_in_environment(_SETTINGS):
+        client = MlflowClient(uri)
+        found = runs_tagged(client, ID_TAG, run) or runs_tagged(client, "mlflow.runName", run)
+    if not (ids := sorted({each.data.tags[ID_TAG] for each in found if ID_TAG in each.data.tags})):
+        raise RunNotFoundError(
+            f"{run} is not a folder, and {place} has no run with that id or name. {advice}"
+        )
+    if len(ids) > 1:
+        raise ArgumentError(
+            f"{len(ids)} runs in {place} are named {run!r}. Give an id: {', '.join(ids[-20:])}"
+        )
+    twins = [each for each in found if ID_TAG in each.data.tags]
+    return backend, {"run_id": fullest(twins).info.run_id, "run": ids[0]}
 
 
-def find_in_mlflow(backend: MlflowBackend, state: Mapping[str, Any], which: Which) -> RemoteCheckpoint:
+def find_in_mlflow(
+    backend: MlflowBackend, state: Mapping[str, Any], which: Which, attempt: int | None = None
+) -> RemoteCheckpoint:
     require("mlflow", "pulling from MLflow")
     if not (run_id := state.get("run_id")):
         raise CheckpointNotFoundError("the run has not reached MLflow yet. Send it with `hookline sync`.")
@@ -37,17 +61,23 @@ def find_in_mlflow(backend: MlflowBackend, state: Mapping[str, Any], which: Whic
 
     with defaults_in_environment(_SETTINGS):
         client = MlflowClient(backend.tracking_uri)
-        tags = client.get_run(run_id).data.tags
-        held = {name.removeprefix(_TAG): value for name, value in tags.items() if name.startswith(_TAG)}
-        if alias_of(which) not in held:
-            raise not_among(held, which, f"MLflow's run {run_id}")
-        entry = layout.decode(held[alias_of(which)].encode(), _Entry, f"MLflow's tag {_TAG}{alias_of(which)}")
-        path = relative_path(entry.path)
-        is_folder = bool(client.list_artifacts(run_id, entry.path))
+        catalogue = Catalogue(client.get_run(run_id).data.tags, state.get("run"))
+        files, is_superseded = catalogue.find(which, attempt)
+        if not files:
+            held = {alias for each in catalogue.own() for alias in (alias_of(each.step), *each.tags)}
+            place = f"MLflow's run {run_id}" + ("" if attempt is None else f", as of attempt {attempt},")
+            raise not_among(held, which, place)
+        if is_superseded:
+            notices.warn(f"the run was resumed from before this checkpoint (step {files[0].step})")
+        first, *others = (_remote(client, run_id, entry) for entry in files)
+    return replace(first, others=tuple(others))
 
+
+def _remote(client: Any, run_id: str, entry: Entry) -> RemoteCheckpoint:
     def fetch(draft: Path) -> None:
         with defaults_in_environment(_SETTINGS):
             (scratch := draft.with_name("mlflow")).mkdir()
             os.replace(client.download_artifacts(run_id, entry.path, str(scratch)), draft)
 
-    return RemoteCheckpoint(path.name, entry.step, entry.size, entry.sha256, is_folder, fetch)
+    name, is_folder = relative_path(entry.path).name, bool(client.list_artifacts(run_id, entry.path))
+    return RemoteCheckpoint(name, entry.step, entry.size, entry.sha256, is_folder, fetch)

@@ -152,12 +152,15 @@ class BucketFiles(Files):
         part = max(_PART_BYTES, size // _MAX_PARTS)
         file = self._fs.open(f"{self._root}/{path}", "wb", block_size=part, autocommit=False)
         try:
-            with file:
-                for chunk in chunks:
-                    file.write(chunk)
+            for chunk in chunks:
+                file.write(chunk)
+            file.close()
         except BaseException:
             with contextlib.suppress(Exception):  # the first error is the one to report
                 file.discard()
+            file.closed = (
+                True  # adlfs publishes on `close`, whatever `autocommit` says, and closes on collection
+            )
             raise
         file.commit()
 

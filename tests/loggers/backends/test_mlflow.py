@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 
 from loggers import MlflowBackend, Run, pull_checkpoint
-from loggers.backends.mlflow_names import legal_name
+from loggers.backends.mlflow.names import legal_name
 from tests.support.loopback import wait_until
 from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import mlflow_points, mlflow_runs
@@ -121,7 +121,7 @@ def test_checkpoints_that_cannot_go_up_let_the_metrics_pass_and_arrive_later(mlf
         with Run("w", backends, timeout=1) as run:
             save_and_log(run, 1), save_and_log(run, 2)
             wait_until(lambda: any(each.data.metrics for each in mlflow_runs(client, run.id)), "a metric")
-        assert "checkpoints are kept and will be sent again" in caplog.text
+        assert "the artifact store does not work" in caplog.text
         assert "hookline sync" in caplog.text
         with Run("w", backends, resume=run.state_dict()) as run:
             save_and_log(run, 3)

@@ -29,6 +29,7 @@ from tests.support.readback import (
 from tests.support.wandb_files import wandb_artifacts, wandb_config, wandb_records
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+VARYING = ("mlflow.", "hookline.cwd", "hookline.heard")
 CLEARML = {
     "project_name": "vision",
     "task_name": "baseline",
@@ -89,7 +90,7 @@ def contents(uri):
     """What each tracker holds, without what differs from one run to the next."""
     run_id, client, store = read_run("w").id, mlflow.MlflowClient(uri), Store()
     (run,) = mlflow_runs(client, run_id)
-    tags = {name: value for name, value in run.data.tags.items() if not name.startswith("mlflow.")}
+    tags = {name: value for name, value in run.data.tags.items() if not name.startswith(VARYING)}
     tags = {
         name: json.loads(value)["path"] if "checkpoint" in name else value for name, value in tags.items()
     }
@@ -112,7 +113,9 @@ def contents(uri):
         "dvclive params": yaml.safe_load(Path("dvclive/params.yaml").read_text()),
         "dvclive files": sorted(map(str, Path("dvclive").rglob("*.png"))),
         "clearml points": clearml_points(session),
-        "clearml params": {k: v for k, v in parameters(session).items() if k != "hookline/run"},
+        "clearml params": {
+            k: v for k, v in parameters(session).items() if k not in ("hookline/run", "Source/cwd")
+        },
     }
 
 

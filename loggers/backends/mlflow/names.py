@@ -11,11 +11,9 @@ from typing import Any
 
 from loggers._util.jsonable import flatten
 
-MAX_PARAM, MAX_TAG = 6000, 8000
 _MAX_NAME = 250
 _REFUSED = re.compile(r"[^\w.\-: /]")
 _URL_SYNTAX = re.compile(r"[#?]|%(?=[0-9a-fA-F]{2})")
-_CUT = "… [cut]"
 
 
 @functools.lru_cache(maxsize=65536)
@@ -45,14 +43,11 @@ def announced_name(name: str, notify: Callable[[str], None]) -> str:
     return legal
 
 
-def legal_texts(values: Mapping[str, Any], limit: int, notify: Callable[[str], None]) -> dict[str, str]:
-    """Params or tags: flat, under legal names, and cut visibly where too long."""
+def legal_texts(values: Mapping[str, Any], notify: Callable[[str], None]) -> dict[str, str]:
+    """Params or tags: flat, as text, and under legal names."""
     texts = {}
     for name, value in flatten(values).items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
-        text = text.replace("\0", "\\0")  # PostgreSQL refuses NUL, with an error that looks temporary
-        if len(text) > limit:
-            notify(f"{name!r} is cut to {limit} characters; the artifact config.json has the whole config")
-            text = text[: limit - len(_CUT)] + _CUT
-        texts[announced_name(name, notify)] = text
+        # PostgreSQL refuses NUL, with an error that looks temporary.
+        texts[announced_name(name, notify)] = text.replace("\0", "\\0")
     return texts

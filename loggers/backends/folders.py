@@ -1,0 +1,41 @@
+"""What the backends that write into a local folder share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from loggers._util.secrets import redact_text
+from loggers.errors import ArgumentError
+from loggers.journal.locks import Lock
+
+OWNER_FILE = ".hookline-run"
+_WAIT_SECONDS = 30.0
+
+
+def local_folder(given: str | os.PathLike[str], option: str) -> str:
+    if "://" in (folder := os.fspath(given).removeprefix("file://")):
+        raise ArgumentError(
+            f"{option} must be a local folder, not {redact_text(folder)}. "
+            "To keep a run in a bucket, use StoreBackend(store=...)."
+        )
+    return os.path.abspath(os.path.expanduser(folder))
+
+
+def owner_of(folder: Path) -> str | None:
+    marker = folder / OWNER_FILE
+    return marker.read_text(errors="replace") if marker.is_file() else None
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Against the other processes that write there: a run's trainer and its guests."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (lock := Lock(folder / ".hookline-lock")).acquire(_WAIT_SECONDS):
+        raise TimeoutError(f"another process has been writing to {folder} for {_WAIT_SECONDS:.0f} s")
+    try:
+        yield
+    finally:
+        lock.release()

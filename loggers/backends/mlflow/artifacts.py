@@ -1,0 +1,89 @@
+"""Puts files into a run's artifact store, which may be broken while the server works."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from loggers._util.digest import size_of
+from loggers._util.notices import describe
+from loggers.backends.base import Context, upload_seconds
+from loggers.backends.mlflow.errors import kind_of
+from loggers.backends.mlflow.fields import RunHandle
+from loggers.backends.mlflow.names import legal_file_name, legal_name
+from loggers.backends.mlflow.settings import longer_timeout
+from loggers.backends.repeats import repeat_suffix
+from loggers.errors import RejectedError
+from loggers.events import Artifact, Image, Text
+
+_PATIENCE_SECONDS = 20.0
+
+
+class Artifacts:
+    def __init__(self, run: RunHandle, context: Context, may_set_timeout: bool) -> None:
+        self._run, self._context, self._may_set_timeout = run, context, may_set_timeout
+        self._failing_since = 0.0
+
+    def write(self, event: Text | Image | Artifact) -> None:
+        """Gives up after a while, so that the metrics behind it are not held up for ever."""
+        try:
+            with self.refusals():
+                self._write(event)
+        except Exception as error:
+            if kind_of(error) == "passes":
+                self._run.fetch()
+                self._failing_since = self._failing_since or time.monotonic()
+                if time.monotonic() - self._failing_since > _PATIENCE_SECONDS:
+                    raise RejectedError(broken(error)) from error
+            raise
+        self._failing_since = 0.0
+
+    @contextlib.contextmanager
+    def refusals(self) -> Iterator[None]:
+        """If the server still answers, what the artifact store will never do costs that file alone."""
+        try:
+            yield
+        except Exception as error:
+            if kind_of(error) == "passes":
+                raise
+            self._run.fetch()
+            raise RejectedError(broken(error)) from error
+
+    def name_for(self, given: str) -> str:
+        if (name := legal_file_name(given)) != given:
+            self._context.notify(f"MLflow cannot keep the file name {given!r}, so it is {name!r} there")
+        return name
+
+    def upload(self, source: Path, path: str) -> None:
+        client, (folder, _, name) = self._run.client, path.rpartition("/")
+        # The server answers only once the file is in its own store.
+        with longer_timeout(upload_seconds(size_of(source)) if self._may_set_timeout else 0):
+            if source.is_dir():
+                client.log_artifacts(self._run.id, str(source), path)
+            elif name == source.name:
+                client.log_artifact(self._run.id, str(source), folder or None)
+            else:
+                with tempfile.TemporaryDirectory() as scratch:
+                    (renamed := Path(scratch, name)).symlink_to(source.absolute())
+                    client.log_artifact(self._run.id, str(renamed), folder or None)
+
+    def _write(self, event: Text | Image | Artifact) -> None:
+        context = self._context
+        if isinstance(event, Text):
+            path = f"text/{legal_name(event.tag)}/{event.step}{repeat_suffix(context, event)}.txt"
+            self._run.client.log_text(self._run.id, event.text, path)
+            return
+        name = PurePosixPath(self.name_for((source := Path(event.file)).name))
+        if isinstance(event, Artifact) and event.kind == "model" and not context.is_guest:
+            self.upload(source, str(name))
+            return
+        folder = f"images/{legal_name(event.tag)}" if isinstance(event, Image) else "files"
+        suffix = repeat_suffix(context, event, str(name))
+        self.upload(source, f"{folder}/{event.step}/{name.stem}{suffix}{name.suffix}")
+
+
+def broken(error: Exception) -> str:
+    return f"the artifact store does not work ({describe(error)})"

@@ -1,0 +1,120 @@
+"""Finds, creates and ends the MLflow run that stands for one of ours."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from loggers.backends.base import Context
+from loggers.backends.mlflow.database import database_file, taking_turns
+from loggers.backends.mlflow.errors import code_of
+from loggers.errors import BlockedError
+
+if TYPE_CHECKING:
+    from loggers.backends.mlflow.backend import MlflowBackend
+
+STATUS = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED", "killed": "KILLED"}
+ID_TAG, PARENT_TAG, PARENT_STEP_TAG = "hookline.run", "hookline.parent", "hookline.parent_step"
+# Without it, MLflow's pages open the experiment in their view for LLM traces.
+_TRAINING_EXPERIMENT = {"mlflow.experimentKind": "custom_model_development"}
+_EXPERIMENTS_PER_SEARCH = 100  # Databricks takes no more
+
+
+def pages(search: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        yield from (page := search(*arguments, page_token=token))
+        if not (token := page.token):
+            return
+
+
+def runs_tagged(client: Any, tag: str, value: str, experiments: list[str] | None = None) -> list[Any]:
+    """By default in every experiment."""
+    if experiments is None:
+        experiments = [each.experiment_id for each in pages(client.search_experiments)]
+    # A filter has no escapes, so a wildcard stands for each character that could end the string.
+    pattern = re.sub(r"[^\w .\-]", "_", value)
+    query = f"tags.`{tag}` {'=' if pattern == value else 'LIKE'} '{pattern}'"
+    return [
+        run
+        for at in range(0, len(experiments), _EXPERIMENTS_PER_SEARCH)
+        for run in pages(client.search_runs, experiments[at : at + _EXPERIMENTS_PER_SEARCH], query)
+        if run.data.tags.get(tag) == value
+    ]
+
+
+def fullest(twins: list[Any]) -> Any:
+    """Of runs that carry one id: the one that a trainer wrote to."""
+    return max(twins, key=lambda run: ("hookline.status" in run.data.tags, bool(run.data.metrics)))
+
+
+def check_not_deleted(run: Any) -> None:
+    if run.info.lifecycle_stage == "deleted":
+        raise BlockedError(f"run {run.info.run_id} was deleted in MLflow; restore it there")
+
+
+def find_or_create_run(client: Any, backend: MlflowBackend, context: Context) -> Any:
+    if backend.run_id:
+        return client.get_run(backend.run_id)
+    if known := context.state.get("run_id"):
+        if (run := _run_or_none(client, known)) and run.data.tags.get(ID_TAG) == context.run_id:
+            return run
+        context.notify(f"this server has no run {known}, so the rest goes to a new one")
+    # The trainer and its guests may all get here at once, and MLflow has no key that would keep twins out.
+    with taking_turns(str(backend.tracking_uri)):
+        launched = client.get_run(backend.launched_run_id) if backend.launched_run_id else None
+        experiment = launched.info.experiment_id if launched else _find_or_create_experiment(client, backend)
+        found = runs_tagged(client, ID_TAG, context.run_id, [experiment])
+        if found := found or (context.attempt > 1 and runs_tagged(client, ID_TAG, context.run_id)) or []:
+            return fullest(found)
+        # MLflow too gives `MLFLOW_RUN_ID` to the first run of a process alone.
+        if launched and ID_TAG not in launched.data.tags and not context.is_guest:
+            client.set_tag(launched.info.run_id, ID_TAG, context.run_id, synchronous=True)
+            return launched
+        context.state["creations"] = context.state.get("creations", 0) + 1
+        context.save_state()
+        # The parent is named at once: from then on, it keeps the checkpoint that this run starts from.
+        tags = {ID_TAG: context.run_id} | parent_tags(context)
+        return client.create_run(experiment, int(context.started * 1000), tags, context.name)
+
+
+def parent_tags(context: Context) -> dict[str, str]:
+    return {PARENT_TAG: context.parent[0], PARENT_STEP_TAG: str(context.parent[1])} if context.parent else {}
+
+
+def delete_empty_twins(client: Any, run_id: str, context: Context) -> None:
+    """A request that timed out may still have created a run, after we had looked for one."""
+    if context.state.get("creations", 0) > 1:
+        for twin in runs_tagged(client, ID_TAG, context.run_id, [client.get_run(run_id).info.experiment_id]):
+            if twin.info.run_id != run_id and not twin.data.metrics:
+                client.delete_run(twin.info.run_id)
+
+
+def _run_or_none(client: Any, run_id: str) -> Any:
+    try:
+        return client.get_run(run_id)
+    except Exception as error:
+        if code_of(error) != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+
+
+def _find_or_create_experiment(client: Any, backend: MlflowBackend) -> str:
+    uri = backend.tracking_uri or ""
+    if not backend.exp_name:
+        if not backend.experiment_id and uri.startswith("databricks"):
+            raise BlockedError("Databricks has no default experiment; set exp_name, such as /Users/you/trial")
+        return backend.experiment_id or "0"
+    if experiment := client.get_experiment_by_name(backend.exp_name):
+        if experiment.lifecycle_stage == "deleted":
+            raise BlockedError(f"the experiment {backend.exp_name!r} was deleted in MLflow; restore it there")
+        return str(experiment.experiment_id)
+    database = database_file(uri)
+    location = str(database.parent / "mlruns") if database else None  # beside it, wherever we run
+    try:
+        return str(client.create_experiment(backend.exp_name, location, _TRAINING_EXPERIMENT))
+    except Exception:
+        if not (experiment := client.get_experiment_by_name(backend.exp_name)):  # another job was quicker
+            raise
+        return str(experiment.experiment_id)
