@@ -110,7 +110,7 @@ class TensorboardBackend(Backend, kw_only=True):
 
     @property
     def _path(self) -> Path:
-        return self._directory / os.path.basename(self._state["file"])
+        return self._directory / Path(self._state["file"]).name
 
     def write(self, events: Sequence[Event]) -> None:
         self._move_to_last_file()

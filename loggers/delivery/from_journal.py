@@ -218,6 +218,15 @@ class Delivery:
             except (BlockedError, ReplayError):
                 self.rewind()
                 raise
+            except UploadError as error:
+                if self._is_at_end:
+                    raise
+                self._notify(f"checkpoints are kept and will be sent again, since {error}")
+                # The next attempt takes them over, so that its metrics need not wait.
+                self.cursor.postponed[:0] = [
+                    it for it in self.uploader.queued() if it not in self.cursor.postponed
+                ]
+                self._retry_at = time.monotonic() + _UPLOAD_RETRY_SECONDS
             self._note_skipped()
         try:
             if connection.is_open:

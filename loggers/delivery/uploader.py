@@ -93,6 +93,12 @@ class Uploader:
         while self._backend.checkpoints and self._backend.can_upload() and self._step():
             pass
 
+    def queued(self) -> list[Checkpoint]:
+        """Those that are to stay and have not gone up, oldest first."""
+        self._saves.refresh()
+        known, queue = self._saves.by_slot, self._ledger.queue
+        return [replace(known[slot], tags=tags) for slot, tags in queue.items() if slot in known]
+
     def forget(self) -> None:
         """The attempt is closed, so whatever the destination holds of it stays."""
         self._path.unlink(missing_ok=True)
@@ -151,9 +157,7 @@ class Uploader:
     def _keep(self, queue: dict[str, list[str]]) -> None:
         """Deliver the files of the oldest step in the queue."""
         ledger, saves = self._ledger, self._saves
-        known = [
-            replace(saves.by_slot[slot], tags=tags) for slot, tags in queue.items() if slot in saves.by_slot
-        ]
+        known = self.queued()
         files = list(itertools.takewhile(lambda each: each.step == known[0].step, known))
         if not files:  # a full disk can keep an inline tracker's checkpoint out of the journal
             self._notify("a checkpoint that the journal lacks was not uploaded")

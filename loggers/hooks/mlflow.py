@@ -77,7 +77,11 @@ class MlflowLoggerHook(TrackerHook):
             model, options = unwrap(runner.model), self._model_options()
             with _without_advice():
                 if self._is_open:
-                    self.mlflow_pytorch.log_model(model, name="models", **options)
+                    log_model = self.mlflow_pytorch.log_model
+                    if "name" in inspect.signature(log_model).parameters:
+                        log_model(model, name="models", **options)
+                    else:  # MLflow 2
+                        log_model(model, "models", **options)
                 else:
                     with self.artifact(run, "models", kind="model") as path:
                         self.mlflow_pytorch.save_model(model, path, **options)

@@ -97,7 +97,7 @@ class TextLoggerHook(LoggerHook):
             return
         import fsspec
 
-        filesystem, root = fsspec.url_to_fs(os.fspath(self.out_dir))
+        filesystem, root = fsspec.core.url_to_fs(os.fspath(self.out_dir))
         target = f"{root}/{Path(runner.work_dir).name}"
         if os.path.realpath(target) == os.path.realpath(runner.work_dir):
             return

@@ -11,6 +11,7 @@ from typing import Any
 from loggers._util import notices
 from loggers._util.secrets import redact_text
 from loggers.backends.mlflow import MlflowBackend
+from loggers.backends.mlflow.artifacts import bind_artifact_store
 from loggers.backends.mlflow.catalogue import Catalogue, Entry
 from loggers.backends.mlflow.database import database_file
 from loggers.backends.mlflow.runs import ID_TAG, fullest, runs_tagged
@@ -61,7 +62,8 @@ def find_in_mlflow(
 
     with defaults_in_environment(_SETTINGS):
         client = MlflowClient(backend.tracking_uri)
-        catalogue = Catalogue(client.get_run(run_id).data.tags, state.get("run"))
+        bind_artifact_store(client, found := client.get_run(run_id))
+        catalogue = Catalogue(found.data.tags, state.get("run"))
         files, is_superseded = catalogue.find(which, attempt)
         if not files:
             held = {alias for each in catalogue.own() for alias in (alias_of(each.step), *each.tags)}

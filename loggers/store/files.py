@@ -130,7 +130,7 @@ class BucketFiles(Files):
         import fsspec
 
         try:
-            self._fs, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+            self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except ImportError as error:
             raise MissingPackageError(f"the store {redact_text(url)} needs a package: {error}") from error
         self._root: str = root.rstrip("/")

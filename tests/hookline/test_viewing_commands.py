@@ -29,7 +29,7 @@ def hookline(*arguments):
 
 def test_csv_is_the_tidy_data_at_full_precision():
     write_run("work", "a", [*training(), row(201, loss=math.nan), row(202, loss=-math.inf)], name="first")
-    exported = pd.read_csv(io.StringIO(hookline("export", "work")))
+    exported = pd.read_csv(io.StringIO(hookline("export", "work")), float_precision="round_trip")
     pd.testing.assert_frame_equal(exported, pd.DataFrame(read_run("work").tidy()), check_exact=True)
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from loggers._util.digest import size_of
 from loggers._util.notices import describe
@@ -83,6 +85,18 @@ class Artifacts:
         folder = f"images/{legal_name(event.tag)}" if isinstance(event, Image) else "files"
         suffix = repeat_suffix(context, event, str(name))
         self.upload(source, f"{folder}/{event.step}/{name.stem}{suffix}{name.suffix}")
+
+
+def bind_artifact_store(client: Any, run: Any) -> None:
+    """MLflow 2 looks for a server's artifacts at the process's tracking URI, and not at the client's."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
+    from mlflow.tracking._tracking_service import utils
+
+    is_old = "tracking_uri" not in inspect.signature(get_artifact_repository).parameters
+    if is_old and (uri := run.info.artifact_uri).startswith("mlflow-artifacts:"):
+        url = MlflowArtifactsRepository.resolve_uri(uri, client.tracking_uri)
+        utils._artifact_repos_cache[run.info.run_id] = get_artifact_repository(url)
 
 
 def broken(error: Exception) -> str:

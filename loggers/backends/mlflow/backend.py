@@ -13,7 +13,7 @@ from loggers._util.jsonable import merge_configs, to_plain
 from loggers._util.notices import describe
 from loggers._util.secrets import redact
 from loggers.backends.base import DEFAULT_CHECKPOINTS, Backend, CheckpointPolicy, Context
-from loggers.backends.mlflow.artifacts import Artifacts, broken
+from loggers.backends.mlflow.artifacts import Artifacts, bind_artifact_store, broken
 from loggers.backends.mlflow.checkpoints import Checkpoints
 from loggers.backends.mlflow.database import create_database
 from loggers.backends.mlflow.description import Description, guard_finished
@@ -76,6 +76,7 @@ class MlflowBackend(Backend, kw_only=True):
             client = mlflow.MlflowClient(self.tracking_uri)
             check_not_deleted(found := find_or_create_run(client, self, context))
             guard_finished(client, found, context)
+            bind_artifact_store(client, found)
             self._begin(RunHandle(mlflow, client, found.info.run_id), found, context)
             if found.info.status != "RUNNING" and not (self.run_id or context.is_guest):
                 client.update_run(self._run.id, "RUNNING")
