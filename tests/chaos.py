@@ -1,27 +1,30 @@
-"""Random kills, outages and resumes, then a count of every point: `python -m tests.chaos --rounds 100`.
+"""Random kills, outages, forks and resumes, then a count of every point: `python -m tests.chaos --rounds 100`.
 
 The seed fixes what happens and when; how far the processes have come by then is up to the machine.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
+import traceback
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from loggers import RunRecord, read_run
+from loggers import MlflowBackend, Run, StoreBackend, attach, pull_checkpoint, read_run
 from loggers._util.offline import OFFLINE_ENVIRONMENT
-from loggers.journal.folder import RunFolder
+from loggers.errors import HooklineError
 from loggers.store import Store
 from tests.support.loopback import wait_until
 from tests.support.mlflow_server import FaultyProxy, MlflowServer
 from tests.support.readback import (
-    mlflow_points,
     mlflow_runs,
     points_of_wandb_rows,
     tensorboard_view,
@@ -29,62 +32,85 @@ from tests.support.readback import (
 )
 from tests.support.trainer import Trainer, hookline, is_gone, kill
 from tests.support.trainer_script import WIDE_NAMES
-from tests.support.wandb_server import WandbStandIn
+from tests.support.wandb_artifacts import ArtifactStandIn
 
 ENDINGS = ["kill trainer", "kill both", "sigterm", "exception"]
-FAULTS = ["kill courier", "kill courier", "outage", "lost reply", "recovery"]
-STATUS = {"finish": "FINISHED", "exception": "FAILED"}
+LAST_ENDINGS = [*ENDINGS, "finish", "finish", *["lose node"] * 4]
+FAULTS = ["kill courier", "kill courier", "outage", "lost reply", "recovery", "fork", "attach"]
+STATUS = {"finish": "FINISHED", "exception": "FAILED", "lose node": "RUNNING"}
 WIDE_EVERY = 7
 """At such steps the row is wide, with the loss under 70 more names."""
+COUNTED = ["train/loss", f"train/{WIDE_NAMES[0]}", f"train/{WIDE_NAMES[-1]}"]
+"""In MLflow, where each tag takes a request to read."""
+
+
+def curve(record, tag="train/loss"):
+    return list(zip(*record.scalars(tag), strict=True)) if tag in record.keys() else []
+
+
+def assert_each_once(held, logged, where):
+    """MLflow and W&B keep abandoned tails as well."""
+    counts = Counter(held)
+    assert not [point for point in logged if point not in counts], f"lost points in {where}"
+    assert max(counts.values(), default=1) == 1, f"doubles in {where}"
 
 
 class Round:
+    """A trainer with two runs on one courier. Forks, attachments and the final resumes come from this process."""
+
     def __init__(self, seed, folder, server, proxy, wandb):
         self.random = random.Random(seed)
-        self.work_dir, self.server, self.proxy, self.wandb = folder / "work", server, proxy, wandb
+        self.folder, self.node, self.work_dir = folder, folder / "node", folder / "node/work"
+        self.server, self.client, self.proxy, self.wandb = server, server.client(), proxy, wandb
+        self.store = str(folder / "store")
         self.is_online = self.random.random() < 0.5
         self.env = wandb.environment if self.is_online else {}
         self.backends = {
             "tensorboard": {},
             "mlflow": {"tracking_uri": proxy.url},
-            "wandb": {"checkpoints": None} if self.is_online else {},
-            "store": {"store": str(folder / "store")},
+            "wandb": {},
+            "store": {"store": self.store},
         }
-        self.expected = {}
+        self.expected, self.siblings, self.forks, self.attached = {}, [], [], []
         self.tally = Counter()
 
+    def healthy_backends(self):
+        return [StoreBackend(store=self.store), MlflowBackend(tracking_uri=self.server.url)]
+
     def play(self, stack):
-        resume, attempts, trainers = None, self.random.randint(1, 3), []
+        resume, attempts = None, self.random.choice([1, 2, 2, 3])
         for attempt in range(1, attempts + 1):
-            trainer = Trainer(
-                self.work_dir,
-                self.backends,
-                self.env,
-                resume=resume,
-                seconds=0.02,
-                timeout=5,
-                wide_every=WIDE_EVERY,
+            sibling = self.node / f"sibling-{attempt}"
+            settings = {"seconds": 0.04, "timeout": 2, "wide_every": WIDE_EVERY, "sibling": str(sibling)}
+            trainer = stack.enter_context(
+                Trainer(self.work_dir, self.backends, self.env, resume=resume, **settings)
             )
-            trainers.append(stack.enter_context(trainer))
             first = resume["step"] if resume else 0
             trainer.reach(first + 10)
+            self.run_id = trainer.folder.main.path.name
             for _ in range(self.random.randint(1, 3)):
-                time.sleep(self.random.uniform(0.2, 3.0))
+                time.sleep(self.random.uniform(0.1, 1.5))
                 self.strike(trainer, self.random.choice(FAULTS))
-            self.ending = self.random.choice(ENDINGS + ["finish"] * 4 * (attempt == attempts))
+            self.ending = self.random.choice(LAST_ENDINGS if attempt == attempts else ENDINGS)
             self.end(trainer)
+            self.siblings.append((sibling, trainer))
             self.expected = {step: value for step, value in self.expected.items() if step <= first}
             self.expected |= {step: 100 * step + attempt for step in trainer.steps}
             step = self.random.choice([step for step in trainer.steps if step % 10 == 0])
-            resume = {"run": trainer.folder.path.name, "attempt": attempt, "step": step}
+            resume = {"run": self.run_id, "attempt": attempt, "step": step}
         self.tally["resumes"] += attempts - 1
+        self.recover()
+        if self.ending == "lose node":
+            shutil.rmtree(self.node)
+        else:
+            result = hookline("sync", self.node, env=self.env)
+            assert result.returncode == 0, result.stdout + result.stderr
+        family = [each for _, trainer in self.siblings for each in trainer.family()]
+        wait_until(lambda: all(map(is_gone, family)), "every process to leave")
+
+    def recover(self):
         self.proxy.fault = self.wandb.fault = None
         self.proxy.lose_reply_to.clear()
-        result = hookline("sync", self.work_dir, env=self.env)
-        assert result.returncode == 0, result.stdout + result.stderr
-        wait_until(
-            lambda: all(is_gone(each) for t in trainers for each in t.family()), "every process to leave"
-        )
 
     def strike(self, trainer, fault):
         self.tally[fault] += 1
@@ -95,12 +121,52 @@ class Round:
             self.wandb.fault = self.random.choice([None, 503])
         elif fault == "lost reply":
             self.proxy.lose_reply_to += ["runs/create", "log-batch", "log-batch"]
+        elif fault == "fork":
+            self.fork()
+        elif fault == "attach":
+            self.attach()
         else:
-            self.proxy.fault = self.wandb.fault = None
+            self.recover()
+
+    def fork(self):
+        wait_until(lambda: self.saved("store"), "a checkpoint to fork from")
+        reference = f"store://{self.run_id}?store={self.store}"
+        with Run(self.folder / f"fork-{len(self.forks)}", self.healthy_backends(), fork=reference) as fork:
+            logged = [(step, -step) for step in range(fork.step + 1, fork.step + 6)]
+            for step, value in logged:
+                fork.log({"loss": value}, step)
+        # It may have been replaced in the instant before the fork opened, but never afterwards.
+        self.forks.append((fork.id, logged, self.saved("store", logged[0][0] - 1)))
+
+    def attach(self):
+        self.attached.append((step := len(self.attached) + 1, step / 2))
+        with attach(self.work_dir, self.healthy_backends()) as side:
+            side.log({"score": step / 2}, step, mode="val")
+
+    def saved(self, source, which="last"):
+        """What the checkpoint holds, pulled without the work dir, or None."""
+        out, store = self.folder / "pulled.json", self.store if source == "store" else None
+        try:
+            pulled = pull_checkpoint(
+                self.run_id, out, which=which, source=source, store=store, progress=False
+            )
+        except HooklineError as error:
+            if "damaged" in str(error) or "lost the blob" in str(error):
+                raise
+            return None
+        state = json.loads(out.read_text())
+        assert state["step"] == pulled.step
+        return state
 
     def end(self, trainer):
         self.tally[self.ending] += 1
-        courier = trainer.courier()
+        if self.ending == "lose node":
+            self.recover()
+            wait_until(lambda: self.saved("store") and self.saved("mlflow"), "the first uploads")
+            time.sleep(self.random.uniform(0, 1.5))
+            trainer.process.send_signal(signal.SIGSTOP)  # so that it starts no other courier
+            kill([each for _, earlier in [*self.siblings, (None, trainer)] for each in earlier.family()])
+        courier = None if self.ending == "lose node" else trainer.courier()
         if self.ending in ("finish", "exception"):
             trainer.order("finish" if self.ending == "finish" else "raise")
         else:
@@ -109,9 +175,38 @@ class Round:
             kill([courier])
         trainer.wait()
 
+    def stored(self, run_id):
+        return read_run(Store(self.store).mirror(run_id, self.folder / "mirror"))
+
+    def in_mlflow(self, run_id, tag="train/loss"):
+        (run,) = mlflow_runs(self.client, run_id)
+        return [(each.step, each.value) for each in self.client.get_metric_history(run.info.run_id, tag)]
+
+    def in_wandb(self, run_id, work_dir):
+        return points_of_wandb_rows(self.wandb.rows(run_id)) if self.is_online else wandb_points(work_dir)
+
     def check(self):
-        record, client = read_run(self.work_dir), self.server.client()
-        journal = list(zip(*record.scalars("train/loss"), strict=True))
+        (mlflow_run,) = mlflow_runs(self.client, self.run_id)
+        assert mlflow_run.info.status == STATUS.get(self.ending, "KILLED")
+        if self.ending == "lose node":
+            self.check_what_arrived()
+        else:
+            self.check_every_point()
+            self.check_siblings()
+        assert curve(self.stored(self.run_id), "val/score") == self.attached
+        assert sorted(self.in_mlflow(self.run_id, "val/score")) == self.attached
+        for fork_id, logged, start in self.forks:
+            record, step = self.stored(fork_id), logged[0][0] - 1
+            assert (record.parent, curve(record)[-5:]) == ((self.run_id, step), logged)
+            assert sorted(self.in_mlflow(fork_id))[-5:] == logged
+            assert start is None or self.saved("store", step), "a fork's checkpoint was removed"
+        for source, state in [(source, self.saved(source)) for source in ("store", "mlflow")]:
+            assert state, f"no checkpoint in {source}"
+            self.check_resume(source, state)
+
+    def check_every_point(self):
+        record = read_run(self.work_dir)
+        journal = curve(record)
         # A kill can fall between the journal's write and the trainer's report of it.
         assert journal[: len(self.expected)] == sorted(self.expected.items())
         assert len(journal) - len(self.expected) <= 1
@@ -119,52 +214,84 @@ class Round:
         wanted = {"train/loss": journal} | {f"train/{name}": wide for name in WIDE_NAMES}
         in_tensorboard = tensorboard_view(self.work_dir / "tf_logs")
         assert {tag: in_tensorboard[tag] for tag in wanted} == wanted
-        mirror = Store(self.backends["store"]["store"]).mirror(record.id, self.work_dir.parent / "mirror")
-        for read in (record, RunRecord(RunFolder(mirror))):
-            assert {tag: list(zip(*read.scalars(tag), strict=True)) for tag in wanted} == wanted
-        (mlflow_run,) = mlflow_runs(client, record.id)
-        assert mlflow_run.info.status == STATUS.get(self.ending, "KILLED")
-        entry = json.loads(mlflow_run.data.tags["hookline.checkpoint.last"])
-        uploaded = Path(
-            client.download_artifacts(mlflow_run.info.run_id, entry["path"], self.work_dir.parent)
-        )
-        assert json.loads(uploaded.read_text())["step"] == entry["step"] == record.checkpoints[-1].step
-        in_wandb = (
-            points_of_wandb_rows(self.wandb.rows(record.id))
-            if self.is_online
-            else wandb_points(self.work_dir)
-        )
-        for name, points in {
-            "mlflow": mlflow_points(client, mlflow_run.info.run_id),
-            "wandb": in_wandb,
-        }.items():
-            for tag, logged in wanted.items():
-                counts = Counter(points[tag])  # these two keep abandoned tails as well
-                assert not [point for point in logged if point not in counts], f"{name} lost points of {tag}"
-                assert max(counts.values()) == 1, f"{name} has doubles of {tag}"
+        for read in (record, self.stored(self.run_id)):
+            assert {tag: curve(read, tag) for tag in wanted} == wanted
+        in_wandb = self.in_wandb(self.run_id, self.work_dir)
+        for tag, logged in wanted.items():
+            assert_each_once(in_wandb[tag], logged, f"W&B's {tag}")
+            if tag in COUNTED:
+                assert_each_once(self.in_mlflow(self.run_id, tag), logged, f"MLflow's {tag}")
+        assert self.saved("store")["step"] == self.saved("mlflow")["step"] == record.checkpoints[-1].step
+        attempts = len(self.siblings)
+        assert len(Store(self.store).snapshots(self.run_id)) <= 2 * attempts - 1 + len(self.forks), "litter"
         self.tally["steps checked"] += len(journal)
+
+    def check_siblings(self):
+        for work_dir, trainer in self.siblings:
+            journal = curve(record := read_run(work_dir))
+            assert [step for step, _ in journal][: len(trainer.steps)] == trainer.steps
+            assert curve(self.stored(record.id)) == sorted(self.in_mlflow(record.id)) == journal
+            assert tensorboard_view(work_dir / "tf_logs")["train/loss"] == journal
+            assert sorted(self.in_wandb(record.id, work_dir)["train/loss"]) == journal
+
+    def check_what_arrived(self):
+        """The newest points went with the node. The others are there once, with no hole."""
+        held = curve(self.stored(self.run_id))
+        assert [step for step, _ in held] == list(range(1, len(held) + 1))
+        assert all(0 < value - 100 * step <= len(self.siblings) for step, value in held)
+        assert_each_once(self.in_mlflow(self.run_id), [], "MLflow")
+        self.tally["steps checked"] += len(held)
+
+    def check_resume(self, source, state):
+        with Run(self.folder / f"from-{source}", self.healthy_backends(), resume=state) as run:
+            logged = [(step, step + len(source) / 8) for step in range(state["step"] + 1, state["step"] + 6)]
+            for step, value in logged:
+                run.log({"loss": value}, step)
+            run.close("interrupted")
+        assert run.id == self.run_id or self.ending == "finish"  # which a resume may not go back on
+        assert curve(self.stored(run.id))[-5:] == logged
+        assert_each_once(self.in_mlflow(run.id), logged, f"MLflow, after a resume from {source}")
 
 
 def run_round(seed, folder, server):
-    with FaultyProxy(server) as proxy, WandbStandIn() as wandb, ExitStack() as stack:
+    os.environ["MLFLOW_TRACKING_URI"] = server.url  # for pulls without a work dir
+    with FaultyProxy(server) as proxy, ArtifactStandIn() as wandb, ExitStack() as stack:
         chaos = Round(seed, folder, server, proxy, wandb)
         chaos.play(stack)
         chaos.check()
     return chaos.tally
 
 
+def report_round(seed, root, port):
+    (server := MlflowServer(root)).port, server.url = port, f"http://127.0.0.1:{port}"
+    folder, started = root / str(seed), time.monotonic()
+    try:
+        tally = run_round(seed, folder, server)
+    except Exception:
+        print(f"round {seed} FAILED in {folder}\n{traceback.format_exc()}", flush=True)
+        return Counter(failed=1)
+    print(f"round {seed} took {time.monotonic() - started:.0f} s: {', '.join(tally)}", flush=True)
+    return tally
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
+    parser.add_argument("--jobs", type=int, default=2, help="rounds at a time")
     arguments = parser.parse_args()
     root = Path(tempfile.mkdtemp(prefix="hookline-chaos-"))
-    os.environ.update(OFFLINE_ENVIRONMENT, XDG_CONFIG_HOME=str(root), WANDB_DATA_DIR=str(root))
-    total = Counter()
-    with MlflowServer(root) as server:
-        for seed in range(arguments.seed, arguments.seed + arguments.rounds):
-            print(f"round {seed} in {root / str(seed)}", flush=True)
-            total += run_round(seed, root / str(seed), server)
+    homes = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "WANDB_DATA_DIR")
+    os.environ.update(OFFLINE_ENVIRONMENT, **dict.fromkeys(homes, str(root)))
+    seeds = range(arguments.seed, arguments.seed + arguments.rounds)
+    with (
+        MlflowServer(root) as server,
+        ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool,
+    ):
+        rounds = [pool.submit(report_round, seed, root, server.port) for seed in seeds]
+        total = sum((each.result() for each in rounds), Counter())
+    if total["failed"]:
+        raise SystemExit(f"{total['failed']} of {arguments.rounds} rounds failed")
     print(f"{arguments.rounds} rounds, no point lost or doubled: {dict(total)}")
 
 

@@ -234,6 +234,6 @@ def test_a_deleted_run_keeps_its_backlog_and_does_not_hold_up_the_exit(proxy, wo
     assert in_mlflow(proxy.server, work)[1] == losses(range(1, 10))
 
 
-@pytest.mark.parametrize("seed", [1, 3])
+@pytest.mark.parametrize("seed", [1, 7])
 def test_chaos(seed, tmp_path, mlflow_server):
     assert run_round(seed, tmp_path, mlflow_server)["steps checked"] >= 10
