@@ -111,6 +111,7 @@ class ArtifactStandIn(WandbStandIn):
     def _artifact(self, artifact_id):
         created = self.created[int(artifact_id)]
         project = {"id": "1", "internalId": "1", "name": created["projectName"], "entity": {"name": "team"}}
+        project["entityName"] = "team"
         sequence = {
             "__typename": "ArtifactSequence",
             "name": created["artifactCollectionName"],
@@ -119,6 +120,7 @@ class ArtifactStandIn(WandbStandIn):
         unset = ["description", "historyStep", "commitHash", "updatedAt"]
         return dict.fromkeys(unset) | {
             "id": artifact_id,
+            "currentManifest": {"file": {"directUrl": self._url(artifact_id, "manifest")}},
             "artifactSequence": sequence,
             "versionIndex": int(artifact_id),
             "artifactType": {"name": created["artifactTypeName"]},
@@ -151,11 +153,31 @@ class ArtifactStandIn(WandbStandIn):
         }
 
     def on_GetArtifactMembershipFileUrls(self, variables):
-        artifact_id = self.by_alias[f"{variables['collection']}:{variables['alias']}"]
+        files = self._files(self.by_alias[f"{variables['collection']}:{variables['alias']}"])
+        collection = {"__typename": "ArtifactSequence", "artifactMembership": {"files": files}}
+        return {"project": {"artifactCollection": collection}}
+
+    # An older SDK's names for these.
+
+    on_ArtifactByIDShort = on_ArtifactByID
+
+    def on_ArtifactByName(self, variables):
+        artifact_id = self.by_alias.get(variables["name"])
+        return {"project": {"artifact": artifact_id and self._artifact(artifact_id)}}
+
+    def on_ArtifactFileUrls(self, variables):
+        return {"artifact": {"files": self._files(variables["id"])}}
+
+    on_ArtifactFileURLs = on_ArtifactFileUrls
+
+    def on_TypeFields(self, variables):
+        return {"TypeInfo": {"fields": [], "inputFields": []}}
+
+    on_InputFields = on_TypeFields
+
+    def _files(self, artifact_id):
         names = json.loads(self.objects[f"/objects/{artifact_id}/manifest"])["contents"]
         edges = [
             {"node": {"name": name, "directUrl": self._url(artifact_id, f"files/{name}")}} for name in names
         ]
-        files = {"pageInfo": {"endCursor": None, "hasNextPage": False}, "edges": edges}
-        collection = {"__typename": "ArtifactSequence", "artifactMembership": {"files": files}}
-        return {"project": {"artifactCollection": collection}}
+        return {"pageInfo": {"endCursor": None, "hasNextPage": False}, "edges": edges}

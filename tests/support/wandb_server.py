@@ -90,6 +90,14 @@ class WandbStandIn(LoopbackServer):
     def on_Viewer(self, variables):
         return {"viewer": {"id": "1", "entity": "team", "username": "user", "teams": {"edges": []}}}
 
+    on_ = on_Viewer  # an older SDK checks the key with a query that has no name
+
+    def on_ServerFeaturesQuery(self, variables):
+        return {"serverInfo": {"features": []}}
+
+    def on_RunStoppedStatus(self, variables):
+        return {"project": {"run": {"stopped": False}}}
+
     def on_UpsertBucket(self, variables):
         name = variables.get("name") or variables["id"]
         self.runs.add(name)

@@ -159,7 +159,10 @@ class OnlineWriter(Writer):
         except Exception as error:
             raise errors.for_lost_rows(error) from error
         if "files" in failures:
-            self.context.notify(f"a file did not arrive, perhaps an image: {describe(failures['files'])}")
+            self.context.notify(
+                message := f"a file did not arrive, perhaps an image: {describe(failures['files'])}"
+            )
+            self.context.skip(message)
         self.position.settle()
 
     def abandon(self) -> None:
@@ -199,6 +202,11 @@ class OnlineWriter(Writer):
             except BlockedError:
                 self.abandon()
                 raise
+            try:
+                self.run.status()  # an older SDK's `log` does not notice that its helper has died
+            except Exception as error:
+                self.abandon()
+                raise errors.for_lost_rows(error) from error
             self._probed_at = time.monotonic()
 
     def _reach_server(self) -> None:

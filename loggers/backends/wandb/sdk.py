@@ -6,7 +6,9 @@ import contextlib
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from loggers.backends.wandb.errors import SdkError, helper_is_gone, is_open_here
@@ -75,13 +77,28 @@ def start(wandb: Any, arguments: Mapping[str, Any], optional: Mapping[str, Any])
 
 
 def _init(wandb: Any, arguments: Mapping[str, Any]) -> Any:
+    if (
+        "x_sync_dir_suffix" not in wandb.Settings.model_fields
+    ):  # an older SDK has one folder for an id and a second
+        while any(
+            Path(arguments["dir"]).glob(f"wandb/*run-{time.strftime('%Y%m%d_%H%M%S')}-{arguments['id']}")
+        ):
+            time.sleep(0.05)
     try:
         return wandb.init(**arguments)
     except Exception as error:
-        if not is_open_here(error):  # the helper would keep the id, and refuse every later try
-            with contextlib.suppress(Exception):
-                wandb.setup().ensure_service().inform_finish(run_id=arguments["id"])
+        if not (is_open_here(error) or helper_is_gone(error)):
+            _forget(wandb, arguments["id"])
         raise
+
+
+def _forget(wandb: Any, run_id: str) -> None:
+    """After a failed start the helper keeps the id, and would refuse every later try."""
+    with contextlib.suppress(Exception, SystemExit):
+        if tuple(map(int, wandb.__version__.split(".")[:2])) >= (0, 32):
+            wandb.setup().ensure_service().inform_finish(run_id=run_id)
+        elif wandb.setup().most_recent_active_run is None:  # an older helper hangs on that request
+            wandb.teardown(exit_code=1)
 
 
 class HelperLog:

@@ -170,7 +170,10 @@ class Writer:
         except Exception as error:
             if errors.helper_is_gone(error):
                 raise
-            self.context.notify(f"the SDK refused a {type(event).__name__.lower()}: {describe(error)}")
+            self.context.notify(
+                message := f"the SDK refused a {type(event).__name__.lower()}: {describe(error)}"
+            )
+            self.context.skip(message)
             return
         for row in self.position.take(event.seq, rows):
             self.log(row | content.axes_of(event), event.seq)

@@ -253,6 +253,14 @@ def test_images_files_texts_and_alerts_at_one_step_all_arrive(server):
     assert "novel" in skipped
 
 
+def test_an_image_that_the_server_refuses_is_listed(server):
+    with Run("w", [], provenance=False) as run:
+        run.log_image("sample", np.zeros((2, 2)), 1)
+    server.refused["/media/"] = 403
+    (skipped,) = read_cursor(Courier(run).deliver().folder, "wandb").skipped
+    assert "403" in skipped
+
+
 def test_a_fork_and_an_accidental_branch_leave_the_parent_as_it_was(server):
     with Run("stable", [WandbBackend()], name="stable") as parent:
         train(parent, range(1, 6))
