@@ -121,7 +121,8 @@ class TensorboardBackend(Backend, kw_only=True):
         if self._guest or not (later := [path for path in event_files(self._directory) if path > self._path]):
             return
         # Whatever lies beyond the saved position is about to be written again.
-        os.truncate(self._path, self._state["size"])
+        with suppress(FileNotFoundError):
+            os.truncate(self._path, self._state["size"])
         for path in [path for path in later if path.name.endswith(f".{self._context.uid}")]:
             later.remove(path)
             path.unlink()

@@ -16,6 +16,7 @@ from loggers.backends.mlflow.runs import ID_TAG, PARENT_TAG, STATUS, parent_tags
 from loggers.events import Edit, Provenance, Status
 
 _STATUS_TAG, _FINISHED_TAG, _EDITED_TAG = "hookline.status", "hookline.finished_step", "hookline.edited"
+_HEARD_TAG = "hookline.heard"
 _USUAL_TAGS = {
     "script": "mlflow.source.name",
     "git.commit": "mlflow.source.git.commit",
@@ -41,6 +42,10 @@ def guard_finished(client: Any, found: Any, context: Context) -> None:
         context.guard_finished(max([0, *rows, *(each.step for each in last)]))
 
 
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 class Description:
     def __init__(self, run: RunHandle, context: Context, texts: Texts, is_users_run: bool) -> None:
         self._run, self._context, self._texts = run, context, texts
@@ -55,7 +60,7 @@ class Description:
                 {k: v for k, v in context.tags.items() if legal_name(k) not in (*held, *edited)}
             )
             return
-        ours = {ID_TAG: context.run_id, _STATUS_TAG: "running"} | parent_tags(context)
+        ours = {ID_TAG: context.run_id, _STATUS_TAG: "running", _HEARD_TAG: _now()} | parent_tags(context)
         if context.parent and "mlflow.parentRunId" not in held and not self._is_users_run:
             for parent in runs_tagged(
                 self._run.client, ID_TAG, context.parent[0], [found.info.experiment_id]
@@ -97,11 +102,11 @@ class Description:
             run.client.update_run(run.id, name=edit.name)
         if edit.status:
             run.log_texts("tags", {_STATUS_TAG: edit.status})
-            heard = held.get("hookline.heard")
+            heard = held.get(_HEARD_TAG)
             self.terminate(edit.status, datetime.fromisoformat(heard).timestamp() if heard else edit.time)
 
     def note_life(self) -> None:
-        self._run.log_texts("tags", {"hookline.heard": datetime.now(UTC).isoformat(timespec="seconds")})
+        self._run.log_texts("tags", {_HEARD_TAG: _now()})
 
     def note_ending(self, status: Status, step: int) -> None:
         tags: dict[str, str] = {_STATUS_TAG: status}

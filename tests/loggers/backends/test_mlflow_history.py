@@ -243,6 +243,7 @@ def test_a_replaced_checkpoint_goes_unless_a_fork_starts_from_it_or_the_store_ca
     delete.side_effect = mlflow.MlflowException("Not implemented yet")
     with pytest.raises(NotImplementedError):
         backend.discard(saved[2])
+    client.delete_tag(mlflow_runs(client, "run")[0].info.run_id, "hookline.heard")
     backend.heartbeat()
     (found,) = mlflow_runs(client, "run")
     assert {Path(each.path).name for each in client.list_artifacts(found.info.run_id, "checkpoints")} == {

@@ -7,6 +7,8 @@ import mlflow
 import pytest
 
 from loggers import MlflowBackend, Run
+from loggers.backends.base import Context
+from loggers.backends.mlflow.runs import find_or_create_run
 from loggers.delivery.from_journal import Delivery
 from loggers.errors import BlockedError
 from loggers.journal.folder import RunFolder
@@ -33,6 +35,9 @@ class Refusing(FaultyProxy):
         return super().answer(method, path, headers, body)
 
 
+pytestmark = pytest.mark.slow
+
+
 def logged(rows, uri, **arguments):
     with Run("w", [], provenance=False, **arguments) as run:
         for step, row in enumerate(rows, 1):
@@ -54,7 +59,6 @@ def with_metric(name, answer):
     return lambda batch: any(each["key"] == name for each in batch.get("metrics", ())) and answer
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "answer"),
     [
@@ -114,7 +118,6 @@ def test_a_server_that_begins_to_refuse_every_point_blocks_and_loses_none(mlflow
     assert (len(held(mlflow_server.client(), run)["train/loss"]), delivery.cursor.skipped_count) == (40, 0)
 
 
-@pytest.mark.slow
 def test_a_server_with_limits_of_its_own_gets_the_params_that_fit_and_the_whole_config(mlflow_server):
     taken = []
 
@@ -155,3 +158,9 @@ def test_a_store_that_cannot_be_opened_blocks(uri):
     Path("notes.txt").write_text("This is not a database. " * 10)
     with pytest.raises(BlockedError):
         finish(logged([{"loss": 1}], uri)[1])
+
+
+def test_databricks_without_an_experiment_blocks_and_names_the_option(mlflow_sqlite):
+    backend, context = MlflowBackend(tracking_uri="databricks"), Context("id", "w", 0, 1, Path(), Path())
+    with pytest.raises(BlockedError, match="exp_name"):
+        find_or_create_run(mlflow.MlflowClient(mlflow_sqlite), backend, context)
