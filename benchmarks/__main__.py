@@ -15,6 +15,7 @@ NAMES = [
     "runner_step",
     "overhead",
     "capture",
+    "watch",
     "drain",
     "sweep",
     "closing",
