@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 for name in list(os.environ):
     if name.startswith(("HOOKLINE_", "MLFLOW_TRACKING", "MLFLOW_EXPERIMENT", "WANDB_API", "WANDB_BASE")):
         del os.environ[name]
+
+# A shell starts a background job with Ctrl-C ignored, and the scripts that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

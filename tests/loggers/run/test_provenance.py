@@ -62,7 +62,7 @@ def test_when_git_fails_the_tree_is_not_called_clean(monkeypatch, caplog, damage
     for words in (["init"], ["commit", "--allow-empty", "-m", "first"]):
         git(*words)
     Path("code/.git", damaged).write_text("[damaged")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", "code/train.py")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "code/train.py", raising=False)
     Run("w", []).close()
     facts = read_run("w").provenance
     assert ("git.commit" in facts, "git.dirty" in facts) == (damaged == "index", False)
