@@ -1,6 +1,7 @@
 """The same run reaches each tracker alike by the courier, inline, and through a subclass's own rows."""
 
 import json
+import re
 from pathlib import Path
 
 import mlflow
@@ -30,6 +31,7 @@ from tests.support.wandb_files import wandb_artifacts, wandb_config, wandb_recor
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 VARYING = ("mlflow.", "hookline.cwd", "hookline.heard")
+DIGEST = re.compile(r"[0-9a-f]{8}$")  # a checkpoint holds its run's id, so its bytes differ
 CLEARML = {
     "project_name": "vision",
     "task_name": "baseline",
@@ -105,7 +107,11 @@ def contents(uri):
         "mlflow files": sorted(mlflow_files(client, run.info.run_id)),
         "wandb points": {tag: points for tag, points in wandb_points(".").items() if "input" not in tag},
         "wandb run": (wandb_records(".", "run")[-1].display_name, wandb_config(".")["optim"]),
-        "wandb files": [(a, list(f)) for kind in ("model", "file") for a, f in wandb_artifacts(".", kind)],
+        "wandb files": [
+            ([DIGEST.sub("", alias) for alias in aliases], list(files))
+            for kind in ("model", "file")
+            for aliases, files in wandb_artifacts(".", kind)
+        ],
         "store points": {tag: mirror.scalars(tag) for tag in mirror.keys()},
         "store run": (mirror.name, mirror.status, mirror.config),
         "store files": sorted((each.step, each.name, each.tags) for each in store.snapshots(run_id)),
