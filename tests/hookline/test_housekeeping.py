@@ -9,7 +9,7 @@ from hookline.cli import app
 from loggers import HooklineError, Run, read_run
 from loggers.store import Store
 from loggers.store.verify import verify
-from tests.support.histories import curve, files_of, pulled, start, train
+from tests.support.histories import copy_live, curve, files_of, pulled, start, train
 from tests.support.stores import StoreRun
 
 
@@ -133,7 +133,7 @@ def test_a_run_or_a_branch_can_be_renamed_again_and_again(stable, work_dir):
 def test_a_run_that_was_closed_by_mistake_shows_as_running_again(stable):
     with start("live") as run:
         train(run, range(1, 6), 1)
-        shutil.copytree("live", "copy")
+        copy_live("live", "copy")
         hookline("edit", "copy", "--close")
         assert Store("store").run("live").status == "killed"
         train(run, range(6, 11), 1)

@@ -1,5 +1,7 @@
 """Short runs into `./store`, whose curves and checkpoints tell which attempt made them."""
 
+import contextlib
+import shutil
 from pathlib import Path
 
 from loggers import Run, StoreBackend, pull_checkpoint
@@ -30,6 +32,12 @@ def curve(record):
 def pulled(run, **arguments):
     arguments |= {} if str(run).startswith("store://") else {"store": "store"}
     return pull_checkpoint(run, "pulled", progress=False, **arguments).path.read_text()
+
+
+def copy_live(work_dir, copy):
+    """As with `cp -r`, a file that the uploader frees or renames meanwhile is left out."""
+    with contextlib.suppress(shutil.Error):
+        shutil.copytree(work_dir, copy)
 
 
 def files_of(folder):

@@ -8,7 +8,7 @@ from loggers import Run, read_run
 from loggers.record import read_runs
 from loggers.store import Store
 from loggers.store.gc import Retention, collect
-from tests.support.histories import curve, pulled, start, train
+from tests.support.histories import copy_live, curve, pulled, start, train
 
 
 def shown(*places):
@@ -63,6 +63,7 @@ def test_training_from_a_run_that_is_still_training_is_a_fork(caplog):
     assert "is still training" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work_dir", ["train", "eval"])
 @pytest.mark.parametrize("is_live", [True, False])
 @pytest.mark.parametrize("by", ["state", "id"])
@@ -192,7 +193,7 @@ def test_a_copy_of_a_work_dir_is_another_work_dir(is_live):
         states = train(parent, range(1, 11), 1)
         if not is_live:
             parent.close()
-        shutil.copytree("stable", "cool")
+        copy_live("stable", "cool")
         with start("cool", resume=True if is_live else states[5]) as run:
             train(run, range(run.step + 1, 16), 2)
             run.close("failed")
