@@ -27,6 +27,7 @@ def test_every_script_is_tested():
     assert {path.name for path in EXAMPLES.glob("*.py")} == SCRIPTS.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_an_example_learns_and_is_recorded(name, monkeypatch):
@@ -42,6 +43,7 @@ def test_an_example_learns_and_is_recorded(name, monkeypatch):
     assert tensorboard_view(f"{work_dir}/tf_logs")["train/loss"][-1][0] == steps
 
 
+@pytest.mark.slow
 def test_the_plain_loop_goes_on_after_ctrl_c(monkeypatch):
     def log_until_ctrl_c(run, values, step, log=Run.log):
         log(run, values, step)

@@ -26,6 +26,8 @@ from loggers.record import read_runs
 from tests.support.programs import run_program
 from tests.support.readback import mlflow_runs, tensorboard_points, wandb_points
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("hookline", "loggers", "runner")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
@@ -105,7 +107,6 @@ def test_the_wheel_has_every_file_of_the_packages_and_no_other(source, wheel):
     assert {name for name in contents(wheel) if ".dist-info/" not in name} == files
 
 
-@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel_fills_every_tracker_and_prints_commands_that_work(wheel, tmp_path):
     """The suite's only run of the demo."""
     environment = Environment(tmp_path / "venv", wheel, "demo")

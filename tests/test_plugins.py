@@ -11,6 +11,8 @@ import pytest
 from loggers import Run, read_run
 from tests.support.programs import run_program
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 BROKEN = {
     "broken_plugins-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: broken-plugins\nVersion: 1.0\n",

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from loggers import Run
 from tests.support.trainer import hookline
 
@@ -14,6 +16,7 @@ def test_help_imports_nothing_heavy():
         assert f"\n  {command} " in listed
 
 
+@pytest.mark.slow
 def test_runs_lists_status_and_shows_names_as_text():
     Run("w/a", [], name="[red]a\x1b[2J").close("failed")
     with Run("w/b", []) as run:

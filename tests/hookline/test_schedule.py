@@ -119,6 +119,7 @@ momentum_config = dict(policy='step', step=[], warmup='linear', warmup_iters=5, 
         assert part in stderr
 
 
+@pytest.mark.slow
 def test_configs_overlay_in_a_plot_and_a_csv_of_every_iteration():
     write("a.py", CONFIGS["a.py"])
     write(

@@ -14,6 +14,8 @@ from tests.support.readback import mlflow_points, mlflow_runs, tensorboard_point
 from tests.support.trainer import hookline
 from tests.support.wandb_files import wandb_rows
 
+pytestmark = pytest.mark.slow
+
 
 def train(work_dir, backends=(), link=False, **options):
     with Run(work_dir, backends, **options) as run:

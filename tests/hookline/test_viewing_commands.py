@@ -77,6 +77,7 @@ def test_an_export_goes_through_a_link():
     assert Path("real.csv").read_text() == hookline("export", "work")
 
 
+@pytest.mark.slow
 def test_old_logs_are_imported_once_and_plotted():
     assert hookline("import", SAMPLES / "appended_runs.log.json", "--out", "old").count("Imported") == 2
     assert hookline("import", SAMPLES, "--out", "old").count("Already imported") == 2
@@ -86,6 +87,7 @@ def test_old_logs_are_imported_once_and_plotted():
     assert "appended_runs #2" in Path("p.svg").read_text()
 
 
+@pytest.mark.slow
 def test_importing_and_exporting_need_only_the_core_packages():
     absent = ["torch", "pandas", "starlette", "uvicorn", "matplotlib", "plotly", "tensorboard"]
 
@@ -99,6 +101,7 @@ def test_importing_and_exporting_need_only_the_core_packages():
     assert "pip install starlette" in run("ui", "old").stderr
 
 
+@pytest.mark.slow
 def test_the_dashboard_serves_loopback_without_torch_until_ctrl_c():
     write_run("work", "a", training())
     arguments = ["ui", "work", "--port", "0", "--allow-host", "team.example"]

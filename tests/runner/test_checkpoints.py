@@ -119,6 +119,7 @@ def test_a_failed_write_is_raised_and_costs_no_earlier_file(async_save, max_epoc
     assert torch.load("work/latest.pth")["meta"]["epoch"] == 1
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_write_leaves_the_last_good_checkpoint():
     script = """if True:
         import os, signal, torch

@@ -8,6 +8,8 @@ from tests.runner.two_ranks import same_batches
 from tests.support.torchrun import torchrun
 from tests.support.training import same_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -106,6 +106,7 @@ def test_a_fork_keeps_the_reductions_that_its_parent_made_on_plateaus():
     assert rates("fork")[8:] == pytest.approx([0.05] * 4)
 
 
+@pytest.mark.slow
 def test_a_fork_has_its_own_best_and_patience_and_prunes_nothing_of_its_parents():
     def hooks(scores):
         evaluation = EvalHook(**scripted("acc", scores), interval=5, save_best="acc")

@@ -88,6 +88,7 @@ def outcome(runner):
     return runner.iter, runner.epoch, runner.current_lr(), scores, [hooks[key] for key in compared]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of")  # A scheduler steps while gradients accumulate.
 @pytest.mark.parametrize(
     ("length", "workflow", "by_epoch"),
@@ -140,6 +141,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_iters": 12}], ids=["epochs", "iters"])
 @pytest.mark.parametrize("kind", LOADERS)
 def test_loaders_resume_exactly(kind, length):

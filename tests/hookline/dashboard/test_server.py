@@ -235,6 +235,7 @@ def test_a_checkpoint_beside_the_work_dir_is_served_from_a_folder_that_was_given
     assert "project/saves too" in download(alone, run.id, "checkpoint/1/a.pth").json()["error"]
 
 
+@pytest.mark.slow
 def test_a_run_that_moved_is_whole_whatever_the_order_of_its_places(serve):
     def train(run, steps, score):
         for step in steps:
@@ -266,6 +267,7 @@ def test_a_run_that_moved_is_whole_whatever_the_order_of_its_places(serve):
         assert [int.from_bytes(file.content[16:20]) for file in files] == [20, 40], places
 
 
+@pytest.mark.slow
 def test_every_stored_run_has_its_best_value_and_a_silent_one_says_so(serve):
     for number, losses in enumerate(([3, 1, 2], [3, 0.5, 2.5])):
         StoreRun("store", f"r{number}").losses(range(3), losses.__getitem__)
@@ -276,6 +278,7 @@ def test_every_stored_run_has_its_best_value_and_a_silent_one_says_so(serve):
     assert [run["silent"] for run in table(serve("store"))["runs"]] == [7200, 7200]
 
 
+@pytest.mark.slow
 def test_a_store_that_hangs_holds_up_no_work_dir(serve, monkeypatch):
     write_run("work", "a", training())
     StoreRun(url := f"memory://{Path.cwd().name}/store", "b").losses([1])

@@ -51,6 +51,7 @@ def with_accelerate(folder, steps, start=(None, 0), fails_at=None, **options):
 every_adapter = pytest.mark.parametrize("train", [with_lightning, with_transformers, with_accelerate])
 
 
+@pytest.mark.slow
 @every_adapter
 @pytest.mark.parametrize("way", ["fork", "fork from the store", "resume under another name"])
 def test_a_branch_is_a_new_run_and_costs_its_parent_nothing(train, way):
@@ -69,6 +70,7 @@ def test_a_branch_is_a_new_run_and_costs_its_parent_nothing(train, way):
     assert digest_path(fetch_reference("store://stable?store=store")) == digest_path(Path(checkpoint(12)[0]))
 
 
+@pytest.mark.slow
 @every_adapter
 def test_the_script_that_made_a_fork_resumes_it_and_another_name_forks_it_again(train):
     stable = train("stable", 4)

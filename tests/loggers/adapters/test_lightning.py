@@ -61,6 +61,7 @@ def test_checkpoints_are_tagged_last_and_best(save_last):
     assert newest["last"].step == 12
 
 
+@pytest.mark.slow
 def test_checkpoints_reach_the_store_though_lightning_overwrites_them():
     saver = ModelCheckpoint("saved", "best", monitor="val_loss", save_last=True)
     callback = HooklineCallback("work", [StoreBackend(store="store", checkpoints="all")])

@@ -21,6 +21,8 @@ from loggers.store import fetch_reference
 from loggers.testing import MemoryBackend
 from tests.support.transformers_models import MISHAPS, Witness, fail, trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def own_signal_handlers():
@@ -123,13 +125,11 @@ def test_a_mishap_closes_the_run_at_once_with_its_true_status(name, status):
     ("name", "status"),
     [("exception", "failed"), ("caught", "failed"), ("ctrl-c", "interrupted"), ("sigterm", "interrupted")],
 )
-@pytest.mark.slow
 def test_the_status_stays_true_when_the_process_ends(ended_processes, name, status):
     record = read_run(ended_processes / name)
     assert (record.status, record.last_step) == (status, 5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work_dir", "steps", "file"),
     [("ranks", [2, 4, 6], "rng_state_1.pth"), ("accelerated", [4, 8], "random_states_1.pkl")],
@@ -141,7 +141,6 @@ def test_a_folder_is_stored_with_the_part_of_a_slow_rank(ended_processes, work_d
         assert zipfile.is_zipfile(folder / file)
 
 
-@pytest.mark.slow
 def test_of_two_ranks_only_the_first_writes(ended_processes):
     record = read_run(ended_processes / "ranks")
     assert [run.attempts() for run in find_runs(ended_processes / "ranks")] == [[1]]
@@ -244,7 +243,6 @@ def test_each_model_has_its_own_run_under_its_run_name_though_all_start_alike():
     assert sorted(found) == [("seed-1", 1, [0, 4]), ("seed-2", 2, [0, 8])]
 
 
-@pytest.mark.slow
 def test_each_trial_of_a_search_has_its_own_name_and_checkpoints():
     searching = trainer(HooklineCallback(), num_train_epochs=1, run_name="search")
     untrained = searching.model

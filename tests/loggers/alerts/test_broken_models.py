@@ -91,6 +91,7 @@ def test_a_layer_whose_gradient_explodes_is_named(tmp_path, factor):
     assert (alert.step, alert.tag, alert.layer) == (70, "layers/grad_norm", "2.weight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheduler",
     [
@@ -106,6 +107,7 @@ def test_a_healthy_run_is_quiet(tmp_path, scheduler, caplog):
     assert (record.alerts, caplog.messages) == ([], [])
 
 
+@pytest.mark.slow
 def test_alerts_can_be_switched_off(tmp_path, monkeypatch):
     assert train(tmp_path, raise_the_lr, alerts=False)[0].alerts == []
     assert [each.kind for each in train(tmp_path, raise_the_lr, alerts={"spikes": False})[0].alerts] == [

@@ -218,6 +218,7 @@ def test_bad_options_are_refused_and_an_untrained_model_is_reported(tmp_path, ca
     assert "no torch optimizer stepped its parameters" in caplog.text
 
 
+@pytest.mark.slow
 def test_capture_finds_the_model(tmp_path):
     with capture(tmp_path, watch={"interval": 2}) as captured:
         model = make_model()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
@@ -13,6 +14,8 @@ from loggers.backends.mlflow.names import legal_name
 from tests.support.loopback import wait_until
 from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import mlflow_points, mlflow_runs
+
+pytestmark = pytest.mark.slow
 
 names = st.text(st.sampled_from("a./_ @(\n:é²") | st.characters(codec="utf-8"), max_size=8) | st.text(
     "ab", min_size=249, max_size=252

@@ -33,6 +33,7 @@ def test_text_images_histograms_and_hparams_arrive():
     assert start.hparams["optimizer.betas"].string_value == "[0.9, 0.99]"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["accumulator", "python server", "rust server"])
 def test_a_resume_leaves_one_value_per_step_and_keeps_the_checkpoints_validation(reader):
     def validate(run, **values):

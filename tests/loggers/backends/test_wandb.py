@@ -12,6 +12,8 @@ from tests.support.trainer import Trainer, kill
 from tests.support.wandb_files import wandb_artifacts, wandb_config, wandb_records, wandb_rows
 from tests.support.wandb_server import WandbStandIn
 
+pytestmark = pytest.mark.slow
+
 
 def test_without_a_key_the_run_goes_offline_and_holds_everything(monkeypatch, caplog):
     with WandbStandIn() as server:

@@ -266,6 +266,7 @@ def test_bad_arguments_raise_at_once(tmp_path):
         loggers.capture(tmp_path / "file")
 
 
+@pytest.mark.slow
 def test_the_model_behind_an_optimizer_is_found():
     inner = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     outer = nn.Sequential(inner, nn.Linear(1, 1))

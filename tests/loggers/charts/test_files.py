@@ -98,6 +98,7 @@ def test_nothing_to_plot_and_nowhere_to_write_are_explained(tmp_path):
         plot_curves({"a": {"momentum": ([1], [0.9])}}, "file/p.svg")
 
 
+@pytest.mark.slow
 def test_a_figure_for_a_paper_has_its_size_ranges_and_labels_and_states_its_smoothing(tmp_path):
     write_sweep("sweep")
     options = {

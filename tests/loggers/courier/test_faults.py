@@ -22,6 +22,8 @@ from tests.support.readback import (
 from tests.support.trainer import Trainer, hookline, is_gone, kill
 from tests.support.wandb_files import wandb_artifacts, wandb_records
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def proxy(mlflow_server):

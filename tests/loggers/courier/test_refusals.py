@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from loggers import Run, read_run
 from loggers.delivery.backlog import backlog
 from loggers.journal.folder import RunFolder
@@ -7,6 +9,7 @@ from tests.support.picky_backend import PickyBackend
 from tests.support.trainer import hookline
 
 
+@pytest.mark.slow
 def test_refused_data_is_isolated_listed_and_never_blocks_the_cursor(tmp_path, caplog):
     with Run("w", [PickyBackend(file=str(tmp_path / "taken"))]) as run:
         for step in range(1, 9):

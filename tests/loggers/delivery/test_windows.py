@@ -116,11 +116,13 @@ cadences = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @given(journals(), cadences, st.integers(0, 40))
 def test_a_restart_from_a_saved_cursor_changes_nothing(events, cadence, restart_at):
     assert deliver(events, restart_at, **cadence) == deliver(events, **cadence)
 
 
+@pytest.mark.slow
 @given(journals(), cadences)
 def test_a_tag_has_one_value_at_a_step(events, cadence):
     places = [(tag, row.step) for row in deliver(events, **cadence) for tag in row.by_tag()]

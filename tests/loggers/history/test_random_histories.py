@@ -105,6 +105,7 @@ class World:
             assert Store("store").run(model.name).last_step == len(model.losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in range(12)]
 )

@@ -44,6 +44,7 @@ def hooked_runner(hook):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delivery", ["process", "inline"])
 def test_a_failed_run_leaves_a_closed_session_with_its_rows(delivery, new_session):
     runner = hooked_runner(ClearMLLoggerHook(QUIET, interval=2, delivery=delivery))
@@ -78,6 +79,7 @@ def test_a_task_of_your_own_is_written_to_and_left_open(new_session):
     assert clearml_points(new_session())["learning_rate"] == [(4, 0.1), (8, 0.1)]
 
 
+@pytest.mark.slow
 def test_config_and_text_arrive_and_nan_is_reported_instead_of_becoming_zero(caplog):
     with Run("work", ["clearml"], config={"model": {"depth": 3}}) as run:
         run.log({"loss": float("nan"), "acc": 0.5, "sample": "100% sure"}, 1)

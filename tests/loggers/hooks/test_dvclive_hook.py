@@ -43,6 +43,7 @@ def test_a_live_of_your_own_is_written_to_and_left_open(mocker):
     assert end.call_count == 0
 
 
+@pytest.mark.slow
 def test_a_resume_drops_the_abandoned_tail_and_keeps_the_checkpoints_validation():
     flow = [make_loader(), make_loader()], [("train", 1), ("val", 1)]
     hooked_runner(DvcliveLoggerHook(interval=2)).run(*flow)
@@ -55,6 +56,7 @@ def test_a_resume_drops_the_abandoned_tail_and_keeps_the_checkpoints_validation(
     assert [step for step, _ in points["val/loss"]] == [5, 9, 13]
 
 
+@pytest.mark.slow
 def test_config_and_images_arrive_and_impossible_names_are_reported(caplog):
     with Run("work", [DvcliveBackend()], config={"model": {"depth": 3}}, delivery="process") as run:
         run.log({"loss": 1.0, "loss/part": 2.0, "step": 3.0, "../../../../outside": 4.0}, 1)
@@ -69,6 +71,7 @@ def test_config_and_images_arrive_and_impossible_names_are_reported(caplog):
     )
 
 
+@pytest.mark.slow
 def test_a_mistyped_argument_is_named_and_training_goes_on(caplog):
     train(hooked_runner(DvcliveLoggerHook(directory="live")))
     assert "unexpected keyword argument 'directory'" in caplog.text

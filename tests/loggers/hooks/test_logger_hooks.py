@@ -358,6 +358,7 @@ runner.run([DataLoader([10 * rank] * 1000)], [("train", 1)])
 """
 
 
+@pytest.mark.slow
 def test_the_steps_before_an_early_stop_are_averaged_over_the_ranks():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
     command, meeting = [sys.executable, "-c", STOPPED_ON_TWO_RANKS], (Path.cwd() / "meeting").as_uri()

@@ -46,6 +46,7 @@ def fit(runner):
     runner.run([DataLoader([1, 2, 3])] * 2, [("train", 1), ("val", 1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delivery", ["process", "inline"])
 def test_points_config_checkpoint_and_model_reach_every_tracker(client, delivery):
     options = {"interval": 1, "delivery": delivery}
@@ -94,6 +95,7 @@ def test_points_config_checkpoint_and_model_reach_every_tracker(client, delivery
     assert torch.equal(loaded.weight, runner.model.weight)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_saved_is_a_warning(client, caplog):
     model = Counting()
     model.lock = threading.Lock()
@@ -103,6 +105,7 @@ def test_a_model_that_cannot_be_saved_is_a_warning(client, caplog):
     assert not any(read_run("w").path.glob("staged/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delivery", ["process", "inline"])
 def test_a_failure_and_its_resume_are_one_run_with_the_true_status(client, delivery):
     class Crash(Hook):
@@ -187,6 +190,7 @@ def test_a_failure_between_validations_leaves_one_lr_at_each_step(delivery):
     assert tensorboard_points("w/tf_logs")["learning_rate"] == [(2, 1.0), (3, 1.0)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("priority", ["HIGH", "LOW"])
 def test_an_inline_resume_keeps_the_evaluation_of_the_checkpoints_epoch_once(priority):
     for epochs in (1, 2):

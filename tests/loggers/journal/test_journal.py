@@ -24,6 +24,8 @@ from loggers.journal.writer import JournalWriter, run_folder
 from tests.support.readback import tensorboard_points
 from tests.support.trainer import hookline
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = Path(__file__).parents[2] / "samples" / "run-v1"
 rows = st.lists(
     st.dictionaries(st.text(min_size=1, max_size=6), st.floats(), max_size=4), min_size=1, max_size=8

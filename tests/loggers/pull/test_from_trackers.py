@@ -11,6 +11,8 @@ from loggers.errors import FormatError, HooklineError
 from tests.support.stores import flip_a_byte, read_content, write_content
 from tests.support.wandb_artifacts import ArtifactStandIn
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = random.Random(0).randbytes(1 << 20)
 FOLDER = {"config.json": b"{}", "shards/one": b"weights"}
 

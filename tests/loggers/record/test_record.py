@@ -17,6 +17,7 @@ from tests.support.written_runs import STARTED, open_run, row, training, write_r
 ROWS = st.lists(st.tuples(st.integers(0, 12), st.sampled_from(["a", "b", "ab", "ba"])), max_size=12)
 
 
+@pytest.mark.slow
 @given(ROWS, st.lists(st.tuples(st.integers(0, 12), ROWS), max_size=3))
 def test_the_latest_value_that_no_resume_superseded_stands(first, later):
     expected, serial = {}, 0

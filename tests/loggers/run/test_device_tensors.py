@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from loggers import Run, read_run
@@ -13,6 +14,7 @@ def test_the_stand_in_notices_a_wait(mocker):
     assert stream.waits == ["__float__", "item", "to"]
 
 
+@pytest.mark.slow
 def test_run_log_never_waits_and_the_rows_follow_in_order(mocker):
     stream = fake_device.install(mocker)
     loss = on_device(0.0)
@@ -26,6 +28,7 @@ def test_run_log_never_waits_and_the_rows_follow_in_order(mocker):
     assert read_run("w").scalars("train/loss") == read_run("w").scalars("train/count") == (steps, steps)
 
 
+@pytest.mark.slow
 def test_a_runner_with_loggers_never_waits_within_a_step(mocker):
     stream, waits_at_last_step = fake_device.install(mocker), []
 

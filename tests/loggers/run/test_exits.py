@@ -46,6 +46,7 @@ def test_runs_left_open_in_pools_end_as_their_tasks_did():
     assert len(statuses) == 15
 
 
+@pytest.mark.slow
 def test_a_run_that_a_new_one_replaces_is_closed_and_one_in_use_is_not():
     kept, run = Run("kept", []), Run("first", [])
     run = Run("second", [])

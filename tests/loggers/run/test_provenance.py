@@ -21,6 +21,7 @@ def git(*words):
     ).stdout
 
 
+@pytest.mark.slow
 def test_a_run_knows_its_command_commit_and_changes_without_their_secrets(monkeypatch):
     Path("code").mkdir()
     Path("code/train.py").write_text(SCRIPT)

@@ -217,6 +217,7 @@ def test_a_resume_from_an_abandoned_tail_brings_it_back():
     assert read_run("w").scalars("train/loss")[1] == [1, 1, 1, 3]
 
 
+@pytest.mark.slow
 def test_two_runs_in_one_process_and_work_dir_never_merge(caplog):
     with Run("w", ["text", "tensorboard"]) as first, Run("w", ["text", "tensorboard"], resume=True) as second:
         first.log({"loss": 1.0}, 1)
@@ -253,6 +254,7 @@ def test_threads_can_open_and_share_a_run():
     assert [len(read_run("w").scalars(f"train/{name}")[0]) for name in "abc"] == [200] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
@@ -268,6 +270,7 @@ def test_a_run_that_is_never_closed_ends_with_its_process(ending, status):
     assert tensorboard_points("w/tf_logs") == {"train/loss": [(1, 1.0)]}
 
 
+@pytest.mark.slow
 def test_a_plain_loop_imports_neither_the_runner_nor_torch_nor_an_sdk():
     result = python("""
         import sys, loggers
@@ -360,6 +363,7 @@ def test_a_resume_keeps_a_validation_that_came_after_the_last_training_row():
     assert read_run("w").scalars("val/acc") == ([100, 120], [0.1, 0.2])
 
 
+@pytest.mark.slow
 def test_a_resume_in_another_work_dir_keeps_tensorboards_history():
     with Run("a", [TensorboardBackend(log_dir="tb")]) as run:
         state = log_steps(run, [1, 2], 1.0)
@@ -381,6 +385,7 @@ def test_a_run_left_open_in_a_multiprocessing_child_ends_with_it(method, ending,
     assert read_run("w").status == status
 
 
+@pytest.mark.slow
 def test_workers_forked_while_the_courier_starts_do_not_hold_it_up():
     result = python(
         """
@@ -398,6 +403,7 @@ def test_workers_forked_while_the_courier_starts_do_not_hold_it_up():
     assert (result.returncode, tensorboard_points("w")) == (0, {"train/loss": [(1, 1.0)] * 4})
 
 
+@pytest.mark.slow
 def test_a_signal_handler_can_close_the_run_from_the_middle_of_a_logging_call():
     result = python(
         """

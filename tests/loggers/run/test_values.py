@@ -64,6 +64,7 @@ def test_what_cannot_be_read_is_named_and_costs_its_row_nothing(make, cause, cap
     assert read_run("w").keys() == ["train/loss"]
 
 
+@pytest.mark.slow
 def test_a_row_past_the_limit_is_refused(caplog):
     with Run("w", []) as run:
         run.log(dict.fromkeys(range(MAX_VALUES + 1), 1.0))

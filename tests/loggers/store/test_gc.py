@@ -127,6 +127,7 @@ def test_a_blob_that_gains_a_snapshot_while_gc_plans_stays(store, mocker):
     assert verify(store).problems == []
 
 
+@pytest.mark.slow
 def test_a_writer_waits_for_a_gc_that_has_already_decided(store, mocker):
     sha256 = orphan(b"again")
     writer = threading.Thread(target=StoreRun("store", "run-b").checkpoint, args=(1, b"again"))
@@ -171,6 +172,7 @@ def test_a_lease_is_renewed_and_a_stalled_holder_stops(store):
             lease.keep_alive()
 
 
+@pytest.mark.slow
 def test_eight_writers_beside_gc_lose_nothing(tmp_path):
     eight_writers_beside_gc(tmp_path / "store", tmp_path / "cache", count=25)
 

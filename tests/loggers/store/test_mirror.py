@@ -63,6 +63,7 @@ def test_only_what_is_new_is_fetched(small_segments, mocker):
     assert 5 < len(list(Path("store/records").rglob("*.jsonl"))) < 15
 
 
+@pytest.mark.slow
 def test_events_given_again_in_other_batches_are_stored_once(small_segments):
     @given(st.lists(st.tuples(st.integers(0, 6), st.integers(1, 6)), min_size=1, max_size=8))
     def check(batches):

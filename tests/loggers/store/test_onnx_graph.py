@@ -32,6 +32,7 @@ class Lambda(nn.Module):
         return self.function(x * scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [11, 18])
 @pytest.mark.parametrize(
     ("shape", "scale"), [((2, 2), (2, 3)), ((2, 2), (2.5, 2.5)), ((3, 2), (2.5, 2.5)), ((5, 3), (2.3, 2.5))]

@@ -71,6 +71,7 @@ class TestTensorboard(BackendConformance):
         return file.parent
 
 
+@pytest.mark.slow
 class TestMlflow(BackendConformance):
     @pytest.fixture(autouse=True)
     def database(self, mlflow_sqlite):
@@ -90,6 +91,7 @@ class TestMlflow(BackendConformance):
         return run.info.status.lower()
 
 
+@pytest.mark.slow
 class TestWandb(BackendConformance):
     @pytest.fixture(autouse=True, scope="class")
     @staticmethod
@@ -135,6 +137,7 @@ class TestStore(BackendConformance):
         return Store(backend.store).mirror(context.run_id, "mirrors")
 
 
+@pytest.mark.slow
 class TestDvclive(BackendConformance):
     holds_one_run = True
     test_the_status_is_the_true_one = None  # DVCLive has none
@@ -146,6 +149,7 @@ class TestDvclive(BackendConformance):
         return dvclive_points(backend.dir)
 
 
+@pytest.mark.slow
 class TestClearML(BackendConformance):
     def make_backend(self, folder):
         return ClearMLBackend()
