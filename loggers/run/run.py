@@ -266,7 +266,7 @@ class Run(RowLogger):
         session = self._open_session
         source, work_dir = _source_at(path), session.folder.work_dir
         file, size = session.keep_checkpoint(source, link=link)
-        session.flush()  # so that the newest rows have left their device
+        session.land_all()
         step = self._step(step, path)
         recent = [*list(self._same_step), *self._newest_rows().values()]
         rows = [row for row in recent if row.step == step and row.mode != "system"]
@@ -281,7 +281,7 @@ class Run(RowLogger):
             metrics={tag: float(to_number(v)) for row in rows for tag, v in row.by_tag().items()},
         )
         self.record(checkpoint)
-        session.flush()
+        session.sync_soon()
 
     def close(self, status: Status = "finished", error: BaseException | None = None) -> None:
         """End the run and wait while delivery advances. Closing again does nothing."""

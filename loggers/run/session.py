@@ -20,6 +20,7 @@ from loggers.alerts.settings import Settings
 from loggers.backends.base import Backend
 from loggers.courier.supervisor import Supervisor, assignment_for
 from loggers.courier.sync import sync_waiting_sides
+from loggers.delivery.background import Background
 from loggers.delivery.backlog import backlog
 from loggers.delivery.cleanup import StagingCleaner
 from loggers.delivery.in_process import InProcessDelivery
@@ -67,6 +68,7 @@ class Session:
         self._has_inline_trackers = not all(backend.in_process for backend in in_process.values())
         self._has_taker = any(backend.checkpoints for backend in (*in_process.values(), *couriered.values()))
         self._hasher = ThreadPoolExecutor(1, "hookline-hasher")
+        self._syncing = Background(self._fsync, "fsync")
         self._cleaner = StagingCleaner(self._folder, notices.warn)
         self._supervisor = None
         if couriered or system_interval:
@@ -159,11 +161,14 @@ class Session:
         self._hasher.submit(note_digest)
         return place, size_of(source)
 
-    def flush(self) -> None:
-        """Put everything so far on the disk itself."""
+    def land_all(self) -> None:
+        """Wait for the rows that are still on a device, and write them."""
         with self.lock:
             self._land(wait=True)
-        self._fsync()
+
+    def sync_soon(self) -> None:
+        """In the background: on a disk that is taking a checkpoint, an fsync waits for that too."""
+        self._syncing.start()
 
     def _land(self, *, wait: bool) -> None:
         for event in self._in_flight.arrived(wait=wait):
@@ -247,6 +252,7 @@ class Session:
             self._land(wait=True)
             self._closed.set()
         self._timer.join()
+        self._syncing.wait()
         if self._monitor:
             self._monitor.finish()
             self._write_alerts()

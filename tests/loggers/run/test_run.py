@@ -471,3 +471,20 @@ def test_a_work_dir_whose_name_is_not_utf_8_is_delivered():
     with Run(work_dir, ["tensorboard"]) as run:
         run.log({"loss": 1.0})
     assert tensorboard_points(work_dir.rename("w")) == {"train/loss": [(1, 1.0)]}
+
+
+def test_a_checkpoint_syncs_the_journal_without_waiting_for_a_busy_disk(monkeypatch):
+    Path("last.pth").write_bytes(b"weights")
+    syncing, disk_is_free, fsync = [], threading.Event(), os.fsync
+
+    def busy_fsync(fd):
+        syncing.append(threading.current_thread().name)
+        disk_is_free.wait(5)
+        fsync(fd)
+
+    with Run("w", []) as run:
+        monkeypatch.setattr(os, "fsync", busy_fsync)
+        run.log_checkpoint("last.pth", 1)
+        wait_until(lambda: "hookline-fsync" in syncing, "the fsync")
+        assert threading.current_thread().name not in syncing
+        disk_is_free.set()
