@@ -10,13 +10,13 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from loggers.events import Status
-from loggers.run.pool_tasks import outcome_of, running_task
+from loggers.run.pool_tasks import is_child, outcome_of, running_task
 
 Closer = Callable[[Status, BaseException | None], None]
 _POLL_SECONDS = 0.2
@@ -38,6 +38,7 @@ class _Guarded:
 
 _open: list[_Guarded] = []
 _was_terminated = False
+_holds, _is_sigterm_held = 0, False
 _closing = threading.RLock()
 _wake: queue.SimpleQueue[None] | None = None
 
@@ -67,18 +68,20 @@ def guard(close: Closer, *, weakly: bool = False) -> None:
         earlier.is_newest = False
     closer = weakref.WeakMethod(close) if weakly else lambda: close
     _open.append(entry := _Guarded(_key(close), closer, task=running_task(sys._getframe())))
-    if entry.task or len(_open) > 1:
-        _start_closer()
     _follow_cells()
     atexit.unregister(_close_all)  # registered last, it runs before the exit handlers of torch and the SDKs
     atexit.register(_close_all)
-    if (children := sys.modules.get("multiprocessing")) and children.parent_process() is not None:
+    if is_child():
         from multiprocessing.util import Finalize
 
         Finalize(None, _close_all, exitpriority=100)  # a forked child runs no exit handlers
     if _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         _was_terminated = False
         signal.signal(signal.SIGTERM, _terminate)
+        if entry.task and signal.getsignal(signal.SIGURG) is signal.SIG_DFL:
+            signal.signal(signal.SIGURG, _on_waking)
+    if entry.task or len(_open) > 1:
+        _start_closer()
 
 
 def release(close: Closer) -> None:
@@ -87,6 +90,20 @@ def release(close: Closer) -> None:
             _open.remove(entry)
     if not _open:
         _restore_sigterm()
+
+
+@contextlib.contextmanager
+def sigterm_held() -> Iterator[None]:
+    """One SIGTERM waits until the block is over. A run that is cut off while it ends would read as killed."""
+    global _holds, _is_sigterm_held
+    _holds += (hold := _is_main_thread())
+    try:
+        yield
+    finally:
+        _holds -= hold
+        if hold and not _holds and _is_sigterm_held:
+            _is_sigterm_held = False
+            signal.raise_signal(signal.SIGTERM)
 
 
 def any_open() -> bool:
@@ -131,13 +148,17 @@ def _settle_tasks() -> None:
 
 def _start_closer() -> None:
     global _wake
+    main = threading.main_thread().ident or 0
 
     def close_as_they_come(wake: queue.SimpleQueue[None]) -> None:
         while True:
+            is_waking = _must_wake_worker()
             with contextlib.suppress(queue.Empty):
-                wake.get(timeout=_POLL_SECONDS if any(entry.task for entry in list(_open)) else None)
+                wake.get(timeout=_POLL_SECONDS if is_waking or any(it.task for it in list(_open)) else None)
             if any(entry.task or entry.is_abandoned for entry in list(_open)):
                 close_abandoned(even_newest=False)
+            if _must_wake_worker() and not running_task(sys._current_frames().get(main)):
+                signal.pthread_kill(main, signal.SIGURG)
 
     if _wake is None:
         _wake = queue.SimpleQueue()
@@ -145,6 +166,18 @@ def _start_closer() -> None:
             target=close_as_they_come, args=(_wake,), name="hookline-closer", daemon=True
         ).start()
     _wake.put(None)
+
+
+def _must_wake_worker() -> bool:
+    """Python runs a handler only when the main thread wakes. A SIGTERM that comes just as an idle worker blocks
+    on its queue would wait for ever, and the pool with it. So the worker is woken for as long as we handle that.
+    """
+    return (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGURG)) == (_terminate, _on_waking)
+
+
+def _on_waking(number: int, frame: FrameType | None) -> None:
+    if not _open:
+        _restore_sigterm()  # which the thread that closed the last run could not do
 
 
 def _follow_cells() -> None:
@@ -173,12 +206,19 @@ def _is_main_thread() -> bool:
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
-    global _was_terminated
+    global _was_terminated, _is_sigterm_held
+    if _holds and not _is_sigterm_held:
+        _is_sigterm_held = True
+        return
     _settle_tasks()  # a pool ends its idle workers with SIGTERM, which interrupts nothing
+    _was_terminated = True
     if running_task(frame):
         for entry in list(_open):
             entry.ending = entry.ending if entry.is_abandoned else None
-    _was_terminated = True
+    elif is_child() and not _holds and all(entry.ending for entry in list(_open)):
+        _close_all()  # the worker may be leaving already, and an exception would then skip its exit handlers
+        _restore_sigterm()
+        signal.raise_signal(signal.SIGTERM)
     raise Terminated
 
 
@@ -186,7 +226,7 @@ def _close_all() -> None:
     # At a prompt or in a notebook, the last exception was some earlier cell's and ended nothing.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     error = Terminated() if _was_terminated else sys.exception() or uncaught
-    with _closing:
+    with sigterm_held(), _closing:
         if error is None:
             _settle_tasks()
         for entry in list(_open):
@@ -207,8 +247,9 @@ def _discard_if_unread(stream: Any) -> None:
 
 
 def _forget_in_child() -> None:
-    global _closing, _wake
+    global _closing, _wake, _holds, _is_sigterm_held
     _open.clear()
+    _holds, _is_sigterm_held = 0, False
     _closing, _wake = threading.RLock(), None
     _restore_sigterm()
 

@@ -12,9 +12,15 @@ _POOLS = ("multiprocessing.pool", "concurrent.futures.process", "joblib.")
 _WORKER_LOOPS = ("worker", "_process_worker")
 
 
+def is_child() -> bool:
+    """Whether `multiprocessing` started this process."""
+    children = sys.modules.get("multiprocessing")
+    return children is not None and children.parent_process() is not None
+
+
 def running_task(frame: FrameType | None) -> FrameType | None:
     """The frame of the function that a pool gave this process, if `frame` is that or within it."""
-    if not ((children := sys.modules.get("multiprocessing")) and children.parent_process()):
+    if not is_child():
         return None
     task = None
     while frame is not None:

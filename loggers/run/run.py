@@ -300,21 +300,25 @@ class Run(RowLogger):
             exits.release(self.close)  # again, since that may have put back the handler of `guard`
 
     def _end(self, status: Status, error: BaseException | None) -> None:
-        self._decide(must=True)
-        self.layer_watch.stop()
-        was_writing, self.closed = self._is_writing, True
-        self._is_writing = False
-        self._end_streak()
-        exits.release(self.close)
-        self._watcher.stop()
-        if self._session is not None and was_writing:
-            self._log_schedules(self._watcher.take_rest(self.step), None)
-            self._log_layers(None)
-            self.drops.flush()
-            if self._provenance:
-                self._provenance.wait()
-            self._session.close(End(status=status, error=clean(notices.describe(error)) if error else ""))
-            self.drops.journal = None
+        end = End(status=status, error=clean(notices.describe(error)) if error else "")
+        with exits.sigterm_held():
+            self._decide(must=True)
+            self.layer_watch.stop()
+            session = self._session if self._is_writing else None
+            self.closed, self._is_writing = True, False
+            self._end_streak()
+            self._watcher.stop()
+            if session is not None:
+                self._log_schedules(self._watcher.take_rest(self.step), None)
+                self._log_layers(None)
+                self.drops.flush()
+                if self._provenance:
+                    self._provenance.wait()
+                session.end(end)
+                self.drops.journal = None
+            exits.release(self.close)
+        if session is not None:
+            session.deliver_the_rest(end)
 
     def _key(self, name: str, step: int | None, mode: str) -> dict[str, Any]:
         newest = self._newest_rows().get("train")

@@ -241,8 +241,8 @@ class Session:
         except OSError as error:
             self._once.warn("fsync", f"the journal could not be synced to disk: {notices.describe(error)}")
 
-    def close(self, end: End) -> None:
-        """End the attempt and wait for delivery, as long as that advances."""
+    def end(self, end: End) -> None:
+        """End the attempt in its journal."""
         if os.getpid() != self._pid:
             return
         end.time = time.time()
@@ -261,6 +261,11 @@ class Session:
             self.writer.close(end)
         except OSError as error:
             notices.warn(f"the journal could not be closed: {notices.describe(error)}")
+
+    def deliver_the_rest(self, end: End) -> None:
+        """After `end`. Waits as long as delivery advances."""
+        if os.getpid() != self._pid:
+            return
         for destination in self._in_process.values():
             destination.deliver(end)
         self._hasher.shutdown()

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -78,3 +79,51 @@ def test_a_closed_pipe_leaves_the_exit_code_to_the_script(code):
     )
     os.close(writer)
     assert (result.returncode, read_run("w").status) == (code, "finished")
+
+
+@pytest.mark.parametrize("ending", ["first.close()", "pass"])
+def test_a_sigterm_while_a_run_ends_costs_no_run_its_status(ending):
+    script = f"""
+        import signal, loggers
+        from loggers.journal.writer import JournalWriter
+
+        def close(self, end, close=JournalWriter.close):
+            JournalWriter.close = close
+            signal.raise_signal(signal.SIGTERM)
+            close(self, end)
+
+        JournalWriter.close = close
+        first, second = loggers.Run("first", []), loggers.Run("second", [])
+        {ending}
+        """
+    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=False)
+    assert result.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    assert read_run("first").status == "finished"
+    assert read_run("second").status == ("finished" if ending == "pass" else "interrupted")
+
+
+@pytest.mark.slow
+def test_a_pool_ends_though_its_sigterm_does_not_wake_the_idle_worker():
+    script = """
+        import multiprocessing, os, signal, threading, time, loggers
+
+        def train():
+            global kept
+            kept = loggers.Run("w", [])
+
+            def take_the_signal():  # in another thread, it leaves the main one asleep
+                time.sleep(0.3)
+                signal.pthread_kill(threading.get_ident(), signal.SIGTERM)
+
+            threading.Thread(target=take_the_signal, daemon=True).start()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            (worker,) = multiprocessing.active_children()
+            pool.apply(train)
+            multiprocessing.connection.wait([worker.sentinel], 20) or print("asleep", flush=True)
+            for each in multiprocessing.active_children():
+                each.kill()
+            os._exit(0)  # the worker died with the queue's lock
+        """
+    result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, check=True)
+    assert (result.stdout, read_run("w").status) == (b"", "finished")
