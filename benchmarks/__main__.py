@@ -16,6 +16,7 @@ NAMES = [
     "overhead",
     "capture",
     "watch",
+    "alerts",
     "drain",
     "sweep",
     "closing",
