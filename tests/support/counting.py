@@ -27,7 +27,7 @@ class Scored(torch.utils.data.TensorDataset):
 
 
 def make_runner(*hooks, cls=EpochBasedRunner, model=None, **options):
-    model = model or Counting()
+    model = Counting() if model is None else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     logger = logging.getLogger("counting")
     logger.setLevel(logging.INFO)

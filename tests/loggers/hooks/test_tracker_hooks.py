@@ -96,6 +96,17 @@ def test_points_config_checkpoint_and_model_reach_every_tracker(client, delivery
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("delivery", ["process", "inline"])
+def test_a_compiled_model_is_logged_with_the_keys_of_its_checkpoint(client, delivery):
+    model = torch.compile(Counting(), backend="eager")
+    hooks = MlflowLoggerHook(delivery=delivery), CheckpointHook(interval=1)
+    fit(make_runner(*hooks, model=model, max_epochs=1))
+    logged = mlflow.pytorch.load_model(f"runs:/{mlflow_runs(client)[0].info.run_id}/models")
+    saved = torch.load("w/epoch_1.pth")["state_dict"]
+    assert list(logged.state_dict()) == list(saved) == list(Counting().state_dict())
+
+
+@pytest.mark.slow
 def test_a_model_that_cannot_be_saved_is_a_warning(client, caplog):
     model = Counting()
     model.lock = threading.Lock()
