@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import graphlib
 import json
 import time
 from collections import Counter
@@ -24,7 +25,7 @@ def runs(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List runs with their status, alerts, and undelivered, skipped or dropped data."""
-    from loggers.record.found import Finder
+    from loggers.record.found import Finder, fork_cycle
     from loggers.record.places import Place
 
     finder, rows = Finder([Place(path).listing() for path in folders or ["."]]), []
@@ -33,6 +34,10 @@ def runs(
             rows.append(_describe(run))
         except (HooklineError, OSError) as error:
             finder.errors.append(error)
+    try:
+        graphlib.TopologicalSorter({row["id"]: row["parent"][:1] for row in rows if row["parent"]}).prepare()
+    except graphlib.CycleError as cycle:
+        finder.errors.append(fork_cycle(*cycle.args[1][:2]))
     for failure in finder.errors:
         typer.echo(f"error: {failure}", err=True)
     rows.sort(key=lambda row: row["started"])

@@ -216,7 +216,7 @@ class FoundRun:
                 return assembly
             if origin.run != root.run:
                 if origin.run in seen:
-                    raise FormatError(f"run {self.id} is damaged: it is forked from {origin.run} in a cycle")
+                    raise fork_cycle(self.id, origin.run)
                 seen.add(origin.run)
                 for copy in self.finder.copies(root):
                     self.finder.follow(copy, origin, remote=True)
@@ -238,6 +238,10 @@ class FoundRun:
     def _own_copies(self) -> Iterator[Copy]:
         for attempt in (*reversed(self.line.attempts), *self.line.guests):
             yield from self.finder.copies(attempt)
+
+
+def fork_cycle(run_id: str, ancestor: str) -> FormatError:
+    return FormatError(f"run {run_id} is damaged: it is forked from {ancestor} in a cycle")
 
 
 def run_in(folder: RunFolder) -> FoundRun:

@@ -140,6 +140,16 @@ def test_a_run_that_was_closed_by_mistake_shows_as_running_again(stable):
         assert Store("store").run("live").status == "running"
 
 
+def test_runs_lists_a_cycle_of_forks_and_names_it(stable):
+    with start("cool", fork=stable[1][5]) as fork:
+        train(fork, [6], 2)
+    (path,) = Path("store/attempts", stable[0].id).iterdir()
+    origin = {"run": fork.id, "step": 6, "uid": fork.state_dict()["uid"]}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"origin": origin}))
+    result = hookline("runs", "store", "--json")
+    assert (result.exit_code, len(json.loads(result.stdout)), "in a cycle" in result.stderr) == (1, 2, True)
+
+
 def test_rm_follows_a_link_to_a_run(stable):
     Path("latest").symlink_to(stable[0].path)
     hookline("rm", "latest", "--yes")
