@@ -25,12 +25,11 @@ from loggers.journal.lineage import History, Line
 from loggers.journal.origins import attempts_at
 from loggers.journal.writer import new_uid, run_folder
 from loggers.run.attempts import Beginning
-from loggers.run.origins import end_of, origin_in
+from loggers.run.origins import end_of, find_in_stores, origin_in
 from loggers.run.run import Run, StrPath
 from loggers.run.values import Transfer
 from loggers.store import Store, is_reference, is_store
 from loggers.store.references import parse_reference
-from loggers.store.store import store_url
 
 
 def attach(
@@ -119,10 +118,9 @@ def _find(run: StrPath | Mapping[str, Any]) -> _Target:
 
 def _by_state(origin: Origin) -> _Target:
     history: History[Any] = History(attempts_at(origin.places, origin.run))
-    store, urls = None, filter(is_store, [*origin.places, store_url()])
-    while not history.attempts and (url := next(urls, None)):
-        store = Store(url)
-        history = History(store.attempts(origin.run))
+    store = None
+    if not history.attempts and (found := find_in_stores(origin, buckets=True)):
+        store, history = Store(found[0]), found[1]
     if (attempt := history.at(origin)) is None:
         raise RunNotFoundError(
             f"run {origin.run} is not in {', '.join(origin.places) or 'a work dir here'}, nor in the default "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from loggers._util import notices
 from loggers.errors import HooklineError
@@ -13,6 +14,7 @@ from loggers.journal.folder import RunFolder
 from loggers.journal.lineage import History
 from loggers.journal.origins import attempts_at
 from loggers.journal.reader import last_rows
+from loggers.run.origins import find_in_stores
 
 
 class Continuation:
@@ -41,9 +43,7 @@ class Continuation:
         try:
             resume.branches = self._branches(resume)
         except (HooklineError, OSError) as error:  # readers apply the same rule
-            notices.warn(
-                f"the earlier attempts of run {origin.run} cannot be read: {notices.describe(error)}"
-            )
+            self._warn_unread(error)
         return resume
 
     def _first_trained(self, event: Event) -> int | None:
@@ -60,16 +60,26 @@ class Continuation:
 
     def _only_the_end_is_left(self, plan: Plan) -> bool:
         """A job that was stopped at its very last step has no row to log, and must still be able to finish."""
-        if plan.total_steps != self._origin.step:
+        origin = self._origin
+        if plan.total_steps != origin.step:
             return False
         try:
-            history = self._history()
-        except (HooklineError, OSError):
+            history: History[Any] = self._history()
+            if parent := history.at(origin):
+                is_unfinished = history.line_of(parent).status not in ("finished", "running")
+            elif stored := find_in_stores(origin, buckets=True):
+                _, history, parent = stored
+                is_unfinished = history.line_of(parent).status != "finished"  # a lost node's reads "running"
+            else:
+                return False
+        except Exception as error:  # each fsspec driver has its own classes
+            self._warn_unread(error)
             return False
-        if (parent := history.at(self._origin)) is None:
-            return False
-        line = history.line_of(parent)
-        return line.status not in ("finished", "running") and history.last_step(line) == self._origin.step
+        return is_unfinished and (history.last_step(history.line_of(parent)) or 0) <= origin.step
+
+    def _warn_unread(self, error: Exception) -> None:
+        cause = notices.describe(error)
+        notices.warn(f"the earlier attempts of run {self._origin.run} cannot be read: {cause}")
 
     def _history(self, resume: Resume | None = None) -> History[LocalAttempt]:
         attempts = attempts_at(self._places, self._origin.run)

@@ -132,8 +132,8 @@ def _checked(origin: Origin) -> Origin:
     folders = [place for place in origin.places if os.path.isdir(place)]
     if others := [place for place in folders if RunFolder(Path(place)).attempts()]:
         raise RunNotFoundError(f"fork: there is no run {origin.run!r}; {others[0]} holds another")
-    if found := _in_a_local_store(origin):
-        url, stored = found
+    if found := find_in_stores(origin, buckets=False):  # one that is down would hold up the start of training
+        url, _, stored = found
         if stored.status != "running" and stored.last_step:  # else the store may be behind
             _check_reached(origin, stored, max(2 * stored.last_step, stored.checkpoint_step or 0))
         return replace(origin, places=list(dict.fromkeys([*origin.places, url])))
@@ -145,15 +145,15 @@ def _checked(origin: Origin) -> Origin:
     return origin
 
 
-def _in_a_local_store(origin: Origin) -> tuple[str, Attempt] | None:
-    """Buckets are not asked: one that is down would hold up the start of training."""
+def find_in_stores(origin: Origin, *, buckets: bool) -> tuple[str, History[Attempt], Attempt] | None:
+    """The first of the origin's stores, or the default one, that has its attempt: the URL, the run and that attempt."""
     from loggers.store.store import DEFAULT_STORE, STORE_VARIABLE, Store, is_store
 
     for place in (*origin.places, os.environ.get(STORE_VARIABLE) or DEFAULT_STORE):
-        if os.path.isdir(place) and is_store(place):
+        if (os.path.isdir(place) or (buckets and "://" in place)) and is_store(place):
             store = Store(place)
-            if attempt := History(store.attempts(origin.run)).at(origin):
-                return store.url, attempt
+            if attempt := (history := History(store.attempts(origin.run))).at(origin):
+                return store.url, history, attempt
     return None
 
 

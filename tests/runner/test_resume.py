@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import shutil
@@ -445,6 +446,26 @@ def test_a_job_that_was_stopped_at_its_last_step_finishes_when_it_is_requeued(le
     train(start())
     record = read_run("work")
     assert (record.status, list(record.scalars("train/loss")[0])) == ("finished", list(range(1, 9)))
+
+
+@pytest.mark.parametrize("status", ["interrupted", "running", "finished"])
+def test_a_job_with_no_step_left_finishes_from_the_store_alone(status):
+    def start():
+        runner = make_runner(max_iters=8)
+        store = PaviLoggerHook(add_last_ckpt=True, interval=1, delivery="inline")
+        runner.register_custom_hooks([OptimizerHook(), CheckpointHook(interval=4, by_epoch=False), store])
+        runner.auto_resume(fallback="store://work")
+        return runner
+
+    train(start())
+    shutil.rmtree("work")
+    (first,) = Path("hookline-store/attempts").glob("*/*")
+    first.write_text(json.dumps(json.loads(first.read_text()) | {"status": status}))
+    assert read_run("hookline-store").status == status
+    train(start())
+    record = read_run("hookline-store")
+    assert (record.status, list(record.scalars("train/loss")[0])) == ("finished", list(range(1, 9)))
+    assert len(record.attempts) == (1 if status == "finished" else 2)
 
 
 def test_sigterm_while_starting_up_keeps_an_owed_evaluation():
