@@ -1,19 +1,22 @@
 """The snapshot store in the stack's S3 server."""
 
 import random
+import shutil
 from pathlib import Path
 
 import fsspec
 import pytest
 
-from loggers import Run, read_run
+from loggers import Run, attach, read_run
 from loggers.backends.store import StoreBackend
 from loggers.errors import FormatError, HooklineError, RejectedError
 from loggers.events import Checkpoint
 from loggers.pull import pull_checkpoint
+from loggers.record import read_runs
 from loggers.store import Store, is_store
 from loggers.store.gc import Retention, collect
 from loggers.store.verify import verify
+from tests.support.histories import curve, pulled, train
 from tests.support.stores import (
     StoreRun,
     eight_writers_beside_gc,
@@ -45,6 +48,25 @@ def test_a_run_and_its_checkpoints_come_back(s3_store):
     assert read_content(pull_checkpoint("in-s3", "best.pth", which="best", store=s3_store).path) == large
     assert read_content(pull_checkpoint("work", "last").path) == folder
     assert verify(store).problems == []
+
+
+def test_a_fork_and_an_attachment_need_nothing_but_the_bucket(s3_store):
+    backends = [StoreBackend(store=s3_store, checkpoints="all")]
+    with Run("stable", backends) as parent:
+        train(parent, range(1, 11), 1)
+    shutil.rmtree("stable")
+    with Run("cool", backends, fork=f"store://stable:5?store={s3_store}") as fork:
+        train(fork, range(6, 11), 2)
+    shutil.rmtree("cool")
+    with attach(f"store://stable?store={s3_store}") as side:
+        side.log({"bleu": 0.3}, 5, mode="val")
+
+    stable, cool = read_runs(s3_store)
+    assert (curve(stable), curve(cool), cool.parent) == ([1] * 10, [1] * 5 + [2] * 5, (parent.id, 5))
+    assert stable.scalars("val/bleu") == cool.scalars("val/bleu") == ([5], [0.3])
+    weights = [pulled(f"store://{name}?store={s3_store}") for name in ("stable", "cool")]
+    assert weights == ["1 at 10", "2 at 10"]
+    assert verify(Store(s3_store)).problems == []
 
 
 def test_damage_is_found_and_never_pulled(s3_store, s3):
