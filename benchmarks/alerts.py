@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.common import rows, scratch
 from loggers import Run, read_run, read_runs
 from loggers._util import notices
-from loggers.alerts.curves import roles_in
+from loggers._util.roles import roles_in
 from loggers.alerts.detector import Detector
 from loggers.events import Scalars
 

@@ -8,8 +8,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from loggers._util import layer_tags
+from loggers._util.roles import Role, roles_in
 from loggers.alerts.blame import first_broken
-from loggers.alerts.curves import Role, roles_in
 from loggers.alerts.spikes import WINDOW, History
 from loggers.alerts.wording import learning_rate_in
 from loggers.events import Alert, AlertKind, Scalars

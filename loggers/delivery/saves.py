@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from loggers._util.direction import has_word
+from loggers._util.roles import losses_in
 from loggers.events import Checkpoint, Event, Scalars
 from loggers.journal.folder import RunFolder
 from loggers.journal.reader import (
@@ -83,13 +83,11 @@ def _judge(journal: Path, offset: int) -> tuple[bool, bool]:
 
 
 def _losses_are_finite(events: Iterable[Event]) -> Iterator[bool]:
-    """For each training row that has a loss: `loss` itself, or else all the values that are named as one."""
+    """For each training row that has a loss."""
     passed = 0
     for row in events:
         if passed > _MAX_VALUES_AWAY:
             return
         passed += 20 + (len(row.values) if isinstance(row, Scalars) else 0)  # a line costs about 20 values
-        if isinstance(row, Scalars) and row.mode == "train":
-            named = (name for name in row.values if "loss" in name.lower() and has_word(name, ["loss"]))
-            if names := ["loss"] if "loss" in row.values else list(named):
-                yield all(math.isfinite(row.values[name]) for name in names)
+        if isinstance(row, Scalars) and row.mode == "train" and (names := losses_in(row.values)):
+            yield all(math.isfinite(row.values[name]) for name in names)

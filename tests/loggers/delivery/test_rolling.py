@@ -233,6 +233,17 @@ def test_the_checkpoint_from_before_a_non_finite_loss_is_kept(policy, is_live):
     assert fetch_reference(f"store://{job.run.id}:healthy").read_text() == "last.pth at 20"
 
 
+@pytest.mark.parametrize(
+    ("row", "healthy"), [({"losses/policy": math.nan}, 10), ({"total_loss": 1.0, "mask_loss": math.nan}, 30)]
+)
+def test_a_checkpoint_is_broken_by_the_losses_that_alerts_watch(row, healthy):
+    job = Job().train(10)
+    for step in range(11, 31):
+        job.run.log(row, step)
+    job.train(30).finish()
+    assert job.pull("healthy") == f"last.pth at {healthy}"
+
+
 def test_a_nan_that_the_run_recovers_from_breaks_nothing():
     job = Job()
     job.train(10).train(19, save=()).deliver()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from loggers._util import layer_tags
@@ -18,19 +18,23 @@ _NORMS: dict[Role, tuple[str, ...]] = {
 }
 
 
+def losses_in(names: Iterable[str]) -> list[str]:
+    """The whole loss or, if there is none, its parts."""
+    named = [name for name in names if "loss" in name.lower()]
+    return [name for name in named if name.lower() in _WHOLE_LOSS] or [
+        name
+        for name in named[:100]
+        if has_word(name, ["loss", "losses"]) and not has_word(name, _ABOUT_A_LOSS)
+    ]
+
+
 def roles_in(mode: str, names: Sequence[str]) -> dict[str, Role]:
     """Parts of a loss and norms of single layers are left out: each curve adds its own false alarms."""
     if mode == "system":
         return {}
     if mode == layer_tags.MODE:
         return {layer_tags.TOTALS[role]: role for role in _NORMS if layer_tags.TOTALS[role] in names}
-    losses = [name for name in names if "loss" in name.lower()]
-    losses = [name for name in losses if name.lower() in _WHOLE_LOSS] or [
-        name
-        for name in losses[:100]
-        if has_word(name, ["loss", "losses"]) and not has_word(name, _ABOUT_A_LOSS)
-    ]
-    roles: dict[str, Role] = dict.fromkeys(losses[:_MAX_LOSSES], "loss")
+    roles: dict[str, Role] = dict.fromkeys(losses_in(names)[:_MAX_LOSSES], "loss")
     norms = sorted((name for name in names if "norm" in name.lower() and name not in roles), key=len)[:100]
     for role, words in _NORMS.items() if mode == "train" else ():
         if name := next((name for name in norms if has_word(name, words)), ""):
