@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loggers._util.direction import has_word
 from loggers.errors import ArgumentError
 from loggers.sweep.names import nearest
 from loggers.sweep.trials import Trial, as_text, differing_keys, find_key, identity, short_keys
@@ -20,6 +19,11 @@ AUTO = "auto"
 _BOOKKEEPING = re.compile(
     r"(^|\.)(out(put)?|work|log(ging|s)?|save|run|exp(eriment)?|ckpt|checkpoint|results?|job|default_root)"
     r"[_.]?(dir|folder|path|name|id)$|(^|\.)(timestamp|hostname|master_port|out|output)$|^(tags\.)?name$",
+    re.IGNORECASE,
+)
+_SEED = re.compile(
+    r"^(?!n(um)?[\W_]|numseed).*?(\b|_|(?-i:(?<=[a-z])(?=[SR])))(seeds?|random[\W_]?state)"
+    r"[\W_]?(everything|val(ue)?|idx?|index|no|num(ber)?|offset|data|init|model|split|\d+)?$",
     re.IGNORECASE,
 )
 
@@ -43,7 +47,8 @@ class SeedGrouping:
 
 
 def is_seed(key: str) -> bool:
-    return has_word(key.rpartition(".")[2], ("seed", "seeds", "random state"))
+    """`data_seed` is one. `num_seeds` and `seed_steps` set how a run is trained."""
+    return _SEED.search(key.rpartition(".")[2]) is not None
 
 
 def telling_keys(trials: Sequence[Trial]) -> list[str]:

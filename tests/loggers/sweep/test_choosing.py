@@ -77,6 +77,16 @@ def test_a_short_key_means_the_one_that_differs_and_is_never_a_guess():
         find_key("lr", trials({"g.lr": 1, "d.lr": 1}, {"g.lr": 2, "d.lr": 3}))
 
 
+@pytest.mark.parametrize("key", ["seed", "data.split_seed", "manualSeed", "seed_everything", "random_state"])
+def test_a_seed_is_known_by_its_name(key):
+    assert seed_grouping(trials({key: 0}, {key: 1})).seeds == [key]
+
+
+@pytest.mark.parametrize("key", ["num_seed_steps", "n_seeds", "seed_episodes", "reseed", "seed.size"])
+def test_a_setting_that_only_mentions_seeds_keeps_runs_apart(key):
+    assert seed_grouping(trials({key: 0}, {key: 1})) is None
+
+
 def test_seeds_are_found_beside_folders_names_and_configs_kept_as_text():
     def settings(lr, seed):
         text = f"lr = {lr}\nseed = {seed}\nwork_dir = 'w/{lr}/{seed}'"
