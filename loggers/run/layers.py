@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from loggers._util import layer_tags
 from loggers._util.jsonable import clean
 from loggers.errors import ArgumentError, suggest
 from loggers.events import Scalars
 from loggers.run.drops import Drops
+from loggers.run.step_hooks import scaler_steps, unwrap_optimizer
 from loggers.run.values import Transfer, fill_from_vector
 
 if TYPE_CHECKING:
@@ -51,16 +53,36 @@ class WatchOptions:
 
 @dataclass
 class _Pace:
-    """One optimizer's steps, and how many it had made when the run's step last changed."""
+    """One optimizer's steps, with those that a scaler skipped, and how many there were at the last training row."""
 
     count: int = 0
+    made: int = 0
+    """The newest that was not skipped."""
     logged_count: int = 0
     logged_step: int | None = None
+    skipped: tuple[int, ...] = ()
+    """Since that row."""
     parameters: list[int] = field(default_factory=list)
     named: list[tuple[str, Any]] = field(default_factory=list)
 
+    def reach(self, step: int | None) -> None:
+        self.logged_step, self.logged_count, self.skipped = step, self.count, ()
 
-class _Reading(NamedTuple):
+    def step_of(self, number: int, row_step: int | None) -> int:
+        """An update between two rows gets its share of the steps between them."""
+        previous, since = self.logged_step or 0, max(number - self.logged_count, 0)
+        if row_step is None:
+            return previous + since
+        steps, updates = row_step - previous, self.count - self.logged_count
+        if steps <= 0 or not updates:
+            return row_step
+        if steps == updates - len(self.skipped):  # the loop counts only the steps that were made
+            return previous + since - sum(skipped < number for skipped in self.skipped)
+        return previous + math.ceil(since * steps / updates)
+
+
+@dataclass(slots=True)
+class _Reading:
     pace: _Pace
     number: int
     step: int | None
@@ -98,7 +120,9 @@ class LayerWatch:
         self._models: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._paces: weakref.WeakKeyDictionary[Any, _Pace] = weakref.WeakKeyDictionary()
         self._order: dict[str, int] = {}
+        self.steps = 0
         self._stepping: Any = None
+        self._stepping_depth = 0
         self._measurement: Measurement | None = None
         self._undo: contextlib.ExitStack | None = None
 
@@ -119,6 +143,7 @@ class LayerWatch:
             # A compiled `step` must not trace our counting, or it would compile again for each count.
             undo.callback(register_optimizer_step_pre_hook(torch.compiler.disable(self._before)).remove)
             undo.callback(register_optimizer_step_post_hook(torch.compiler.disable(self._after)).remove)
+            undo.callback(scaler_steps.listen(None, self))
 
     def stop(self) -> None:
         if self._undo is not None:
@@ -128,18 +153,15 @@ class LayerWatch:
         self._undo = self._measurement = self._stepping = None
 
     def _before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._stepping is not None:  # a wrapper or a subclass has called this `step`
+        self.steps += 1
+        # A deeper call comes from a wrapper or a subclass. Any other follows a `step` that raised.
+        if (depth := _stack_depth()) > self._stepping_depth and self._stepping is not None:
             return None
-        self._stepping = optimizer
+        self._stepping, self._stepping_depth, self._measurement = optimizer, depth, None
         try:
-            if (pace := self._paces.get(optimizer)) is None:
-                pace = self._paces[optimizer] = _Pace()
-                if self.find_model and (model := self.find_model(optimizer)) is not None:
-                    self.watch(model, None)
-            if (step := self._logged_step()) != pace.logged_step:
-                pace.logged_step, pace.logged_count = step, pace.count
-            pace.count += 1
-            if pace.count > 1 and pace.count % self._options.interval:
+            pace, interval = self._count(optimizer), self._options.interval
+            before, pace.made = pace.made, pace.count
+            if before and before // interval == pace.count // interval:
                 return None
             measure = functools.partial(self._measure, optimizer, pace)
             if callable(closure := kwargs.get("closure")):  # the gradients are yet to be computed
@@ -150,6 +172,30 @@ class LayerWatch:
         except Exception as error:
             self.drops.failed(_KEY, error, _WHAT)
         return None
+
+    def skipped_step(self, optimizer: Any) -> None:
+        if self._stepping is None:
+            with self.drops.guard(_KEY, _WHAT):
+                pace = self._count(optimizer if optimizer in self._paces else unwrap_optimizer(optimizer))
+                pace.skipped += (pace.count,) * (pace.logged_step is not None)
+
+    def _count(self, optimizer: Any) -> _Pace:
+        if (pace := self._paces.get(optimizer)) is None:
+            pace = self._paces[optimizer] = self._new_pace(optimizer)
+        if (step := self._logged_step()) != pace.logged_step:
+            pace.reach(step)
+        pace.count += 1
+        return pace
+
+    def _new_pace(self, optimizer: Any) -> _Pace:
+        """One that starts late on other layers joins the step under way, so that the totals cover all at once."""
+        if self.find_model and (model := self.find_model(optimizer)) is not None:
+            self.watch(model, None)
+        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for other in self._paces.values():
+            if other.named and own.isdisjoint(other.parameters):
+                return replace(other, count=other.count - 1, made=other.count - 1, parameters=[], named=[])
+        return _Pace()
 
     def _measure(self, optimizer: Any, pace: _Pace) -> None:
         import torch
@@ -197,10 +243,20 @@ class LayerWatch:
                 self._order |= {name: index for index, (name, _) in enumerate(every)}
         return pace.named
 
+    def place(self, row_step: int | None) -> None:
+        """Give the readings their steps, as the loop has now logged `row_step` or, with None, has ended."""
+        unplaced = [each for each in self.pending if each.step is None]
+        for reading in unplaced:
+            reading.step = reading.pace.step_of(reading.number, row_step)
+        for reading in unplaced:
+            reading.pace.reach(row_step)
+
     def take(self, row: Scalars | None) -> list[tuple[Scalars, Transfer | None]]:
         """The rows to record ahead of this training row or, with None, at the end."""
+        if self.pending and self.pending[-1].step is None:
+            self.place(row.step if row else None)
         by_step: dict[int, dict[int, _Reading]] = {}
-        while self.pending and (step := _step_of(self.pending[0], row)) is not None:
+        while self.pending and (step := self.pending[0].step or 0) <= (row.step if row else step):
             reading = self.pending.popleft()
             by_step.setdefault(step, {})[id(reading.pace)] = reading  # one row for all optimizers
         rows = []
@@ -223,18 +279,11 @@ class LayerWatch:
         return row, transfer
 
 
-def _step_of(reading: _Reading, row: Scalars | None) -> int | None:
-    """None if it belongs to a later row. A reading between two rows gets its share of the steps between them."""
-    if reading.step is not None:
-        return reading.step if row is None or reading.step <= row.step else None
-    pace = reading.pace
-    previous, since = pace.logged_step or 0, max(reading.number - pace.logged_count, 0)
-    if row is None:
-        return previous + since
-    steps, updates = row.step - previous, pace.count - pace.logged_count
-    if 0 < steps < updates and not row.values:  # one of the rows that carry the LRs of unlogged steps
-        return previous + since if since <= steps else None
-    return row.step if steps <= 0 else previous - (-since * steps // updates)
+def _stack_depth() -> int:
+    frame, depth = sys._getframe(), 0
+    while (caller := frame.f_back) is not None:
+        frame, depth = caller, depth + 1
+    return depth
 
 
 @functools.lru_cache(maxsize=16)

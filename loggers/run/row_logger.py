@@ -299,6 +299,7 @@ class RowLogger(Gate):
         *earlier, (_, row.schedule) = self._watcher.take(self.step, row.step)
         self._rows.watched_tags.update(row.schedule)
         if earlier:
+            self.layer_watch.place(row.step)
             self._log_schedules(earlier, row.epoch)
 
     def _log_schedules(self, schedules: Iterable[tuple[int, dict[str, Any]]], epoch: int | None) -> None:

@@ -309,6 +309,7 @@ class Run(RowLogger):
             self._end_streak()
             self._watcher.stop()
             if session is not None:
+                self.layer_watch.place(None)
                 self._log_schedules(self._watcher.take_rest(self.step), None)
                 self._log_layers(None)
                 self.drops.flush()

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 
-class StepListener(Protocol):
-    """`before_step` and `after_step` come in pairs, which nest when one `step` calls another."""
-
+class SkipListener(Protocol):
     steps: int
     """How many steps have begun."""
+
+    def skipped_step(self, optimizer: Any) -> None: ...
+
+
+class StepListener(SkipListener, Protocol):
+    """`before_step` and `after_step` come in pairs, which nest when one `step` calls another."""
 
     def before_step(self, *_: Any) -> None: ...
 
     def after_step(self, *_: Any) -> None: ...
-
-    def skipped_step(self) -> None: ...
 
 
 def is_optimizer(value: Any) -> bool:
@@ -61,7 +63,7 @@ def listen(optimizer: Any, listener: StepListener) -> contextlib.ExitStack:
             undo.callback(optimizer.register_step_post_hook(_untraced(listener.after_step)).remove)
         else:
             undo.callback(_wrap_step(optimizer, listener))
-        undo.callback(_scaler_steps.listen(optimizer, listener))
+        undo.callback(scaler_steps.listen(optimizer, listener))
         return undo.pop_all()
 
 
@@ -107,10 +109,11 @@ class _ScalerSteps:
     """
 
     def __init__(self) -> None:
-        self._listeners: list[tuple[Any, StepListener]] = []
+        self._listeners: list[tuple[Any, SkipListener]] = []
         self._wrapper: Any = None
 
-    def listen(self, optimizer: Any, listener: StepListener) -> Callable[[], None]:
+    def listen(self, optimizer: Any, listener: SkipListener) -> Callable[[], None]:
+        """With None, to every optimizer."""
         module = sys.modules.get("torch.amp.grad_scaler")
         if module is None:
             return lambda: None
@@ -131,16 +134,16 @@ class _ScalerSteps:
             listeners = [
                 listener
                 for watched, listener in self._listeners
-                if watched is optimizer or _has_same_groups(optimizer, watched)
+                if watched is None or watched is optimizer or _has_same_groups(optimizer, watched)
             ]
             steps = [listener.steps for listener in listeners]
             result = original(scaler, optimizer, *args, **kwargs)
             for listener, before in zip(listeners, steps, strict=True):
                 if listener.steps == before:
-                    listener.skipped_step()
+                    listener.skipped_step(optimizer)
             return result
 
         return step
 
 
-_scaler_steps = _ScalerSteps()
+scaler_steps = _ScalerSteps()

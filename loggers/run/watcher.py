@@ -55,7 +55,7 @@ class _Watch:
         if pending := self._watcher.pending:
             self._reader.finish(pending[-1].schedule)
 
-    def skipped_step(self) -> None:
+    def skipped_step(self, optimizer: Any) -> None:
         self._reader.read(self._optimizer, self._watcher.round_for(self).schedule)
         self.after_step()
 

@@ -128,6 +128,55 @@ def test_readings_get_the_steps_of_the_loop(tmp_path, every, first, stride, watc
     assert_norms(read_run(run.path), expected)
 
 
+@pytest.mark.parametrize("watches_optimizer", [False, True])
+@pytest.mark.parametrize("loop", ["from 0", "with skipped steps", "without skipped steps"])
+def test_every_reading_between_two_rows_gets_its_own_step(tmp_path, loop, watches_optimizer):
+    model, scaler, expected = make_model(), torch.amp.GradScaler("cpu"), {}
+    optimizer, step = torch.optim.SGD(model.parameters(), 0.02), -(loop == "from 0")
+    with open_run(tmp_path) as run:
+        run.watch(model, interval=1)
+        if watches_optimizer:
+            run.watch(optimizer)
+        for count in range(1, 25):
+            if loop != "from 0" and count in (1, 2, 16):
+                scaler.scale(loss_of(model, 0) * torch.inf).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                step += loop == "with skipped steps"
+                continue
+            step += 1
+            expected[step] = plain_step(model, [optimizer], count)
+            if step % 10 == 0:
+                run.log({"loss": 1.0}, step)
+    assert_norms(read_run(run.path), expected)
+
+
+def test_an_optimizer_that_starts_late_is_measured_with_the_other(tmp_path):
+    model, expected = make_model(), {}
+    optimizers = [torch.optim.SGD([p for p in model.parameters() if p.ndim == n], 0.1) for n in (1, 2)]
+    with open_run(tmp_path) as run:
+        run.watch(model, interval=5)
+        for step in range(1, 11):
+            expected[step] = plain_step(model, optimizers[: 1 + (step > 2)], step)["layers/grad_norm"]
+            run.log({"loss": 1.0}, step)
+    steps, totals = read_run(run.path).scalars("layers/grad_norm")
+    assert (steps, totals[1:]) == ([1, 5, 10], pytest.approx([expected[5], expected[10]], rel=1e-4))
+
+
+def test_a_step_that_raises_costs_no_later_reading(tmp_path):
+    def run_out_of_memory():
+        raise torch.OutOfMemoryError
+
+    model = make_model()
+    with open_run(tmp_path) as run:
+        run.watch(model, interval=1)
+        with pytest.raises(torch.OutOfMemoryError):
+            (lambda: torch.optim.Adam(model.parameters()).step(run_out_of_memory))()
+        expected = {1: plain_step(model, [torch.optim.SGD(model.parameters(), 0.02)], 1)}
+        run.log({"loss": 1.0}, 1)
+    assert_norms(read_run(run.path), expected)
+
+
 def test_two_optimizers_make_one_row_in_the_order_of_the_model(tmp_path):
     model = make_model()
     optimizers = [torch.optim.SGD([p for p in model.parameters() if p.ndim == n], 0.1) for n in (1, 2)]
