@@ -23,11 +23,14 @@ class Losses:
         self._values: list[Any] = []
         self._cleared_at: dict[int, int] = {}
         """By an optimizer's list of groups, which its wrappers share: how many values its `zero_grad` voided."""
+        self._cleared_modules: list[tuple[set[int], int]] = []
+        """The same for each `zero_grad` of a module, with its parameters."""
         self._scale: Any = None
         self._is_in_step = self._has_closure_run = False
         patches = recording.patches
         patches.watch(torch.autograd, "backward", after=self._backward)
         patches.watch(torch.optim.Optimizer, "zero_grad", before=self._zero_grad)
+        patches.watch(torch.nn.Module, "zero_grad", before=self._zero_module_grad)
         self._watch_scaler(torch.amp.GradScaler)
         patches.when_imported(
             "torch.distributed.fsdp.sharded_grad_scaler",
@@ -39,8 +42,12 @@ class Losses:
 
     def take(self, optimizer: Any) -> Any:
         """The sum behind the gradients that `optimizer` has just applied: a float, a device's tensor or None."""
-        values = self._values[self._cleared_at.get(id(optimizer.param_groups), 0) :]
-        self._values, self._cleared_at = [], {}
+        start = self._cleared_at.get(id(optimizer.param_groups), 0)
+        for cleared, count in self._cleared_modules:
+            if all(id(each) in cleared for group in optimizer.param_groups for each in group["params"]):
+                start = max(start, count)
+        values = self._values[start:]
+        self._values, self._cleared_at, self._cleared_modules = [], {}, []
         self._is_in_step = self._has_closure_run = False
         return sum(values[1:], values[0]) if values else None
 
@@ -58,6 +65,12 @@ class Losses:
         if self._values and not self._has_closure_run:
             self._cleared_at[id(optimizer.param_groups)] = len(self._values)
 
+    def _zero_module_grad(self, module: torch.nn.Module, *_: Any, **__: Any) -> None:
+        if self._values and not self._has_closure_run:
+            cleared = set(map(id, module.parameters()))
+            others = [each for each in self._cleared_modules if each[0] != cleared]
+            self._cleared_modules = [*others, (cleared, len(self._values))]
+
     def _backward(self, result: None, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
         # L-BFGS calls its closure again at trial points, and activation checkpointing calls from inside a pass.
         if self._has_closure_run or torch._C._current_graph_task_id() != -1:
@@ -69,7 +82,7 @@ class Losses:
             return
         self._has_closure_run = self._is_in_step
         if len(self._values) >= _MAX_WAITING:
-            self._values, self._cleared_at = [sum(self._values)], {}
+            self._values, self._cleared_at, self._cleared_modules = [sum(self._values)], {}, []
         if type(tensors) is torch.Tensor and tensors.is_cpu and grad_tensors is self._scale is None:
             self._values.append(tensors.item())
         elif not is_building_cuda_graph():

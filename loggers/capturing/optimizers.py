@@ -85,6 +85,8 @@ class _Curves:
         self.schedule: dict[str, Any] | None = None
         """Of the step that is under way."""
         self.last_step = -1
+        self.is_helper = False
+        """It steps inside another optimizer's step, and the loss is that one's."""
 
 
 class _Steps:
@@ -123,7 +125,7 @@ class _Steps:
             return
         schedule, curves.schedule = curves.schedule, None
         curves.reader.finish(schedule)
-        loss = self._losses.take(optimizer)
+        loss = None if curves.is_helper else self._losses.take(optimizer)
         if curves.last_step == recording.step or not recording.step:
             for callback in recording.on_step:
                 callback()
@@ -158,7 +160,7 @@ class _Steps:
         """None for a wrapper: the optimizers inside it make the real steps."""
         recording = self._recording
         recording.has_optimizer = True
-        if any(isinstance(each, Optimizer) and each is not optimizer for each in _attributes(optimizer)):
+        if _is_wrapper(optimizer):
             return None
         for curves in self._curves:
             if curves.optimizer() is None:
@@ -170,6 +172,8 @@ class _Steps:
         curves = _Curves(len(self._curves) + 1, optimizer, recording)
         if not self._curves or self._takes_over(optimizer):
             curves.last_step = recording.step
+        holders = filter(None, (each.optimizer() for each in self._curves))
+        curves.is_helper = any(each is optimizer for holder in holders for each in _inside(holder))
         self._curves.append(curves)
         return curves
 
@@ -184,8 +188,16 @@ def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def _attributes(optimizer: Optimizer) -> Iterator[Any]:
+def _is_wrapper(optimizer: Optimizer) -> bool:
+    """It leaves all its parameters to the optimizers that it holds or, as ZeRO does, to those of other ranks."""
+    if not (held := list(_inside(optimizer))):
+        return False
+    theirs = {id(parameter) for each in held for parameter in _parameters(each)}
+    is_sharded = hasattr(optimizer, "consolidate_state_dict")
+    return is_sharded or theirs.issuperset(map(id, _parameters(optimizer)))
+
+
+def _inside(optimizer: Optimizer) -> Iterator[Optimizer]:
     for value in vars(optimizer).values():
-        yield from (
-            value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-        )
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        yield from (each for each in items if isinstance(each, Optimizer) and each is not optimizer)

@@ -68,6 +68,17 @@ def test_accumulated_losses_are_summed_and_cleared_gradients_are_not(capturing):
     assert result.record.scalars(LOSS) == ([1], [sum(part.item() for part in parts)])
 
 
+def test_a_module_clears_the_losses_of_its_own_optimizer_only(capturing):
+    with capturing() as result:
+        model, optimizer = setup()
+        (loss_of(model) * torch.nan).backward()  # a batch that the loop skips
+        model.zero_grad()
+        (loss := loss_of(model)).backward()
+        nn.Linear(1, 1).zero_grad()
+        optimizer.step()
+    assert result.record.scalars(LOSS) == ([1], [loss.item()])
+
+
 def test_a_closure_that_runs_many_times_is_one_step_with_its_first_loss(capturing):
     with capturing() as result:
         model, optimizer = setup(torch.optim.LBFGS)
@@ -132,6 +143,24 @@ def test_nested_steps_count_once(capturing, kind):
     assert result.record.scalars(LOSS)[1] == losses
 
 
+def test_an_optimizer_with_a_helper_for_some_parameters_has_both_rates(capturing):
+    class WithHelper(torch.optim.SGD):
+        def __init__(self, params, lr):
+            weight, bias = params
+            super().__init__([weight], lr=lr)
+            self.helper = torch.optim.AdamW([bias], lr=0.003)
+
+        def step(self):
+            self.helper.step()
+            super().step()
+
+    with capturing() as result:
+        losses = train(*setup(WithHelper), steps=3)
+    assert result.record.scalars("learning_rate") == ([1, 2, 3], [0.1] * 3)
+    assert result.record.scalars("learning_rate/optimizer_2") == ([1, 2, 3], [0.003] * 3)
+    assert result.record.scalars(LOSS) == ([1, 2, 3], losses)
+
+
 def test_two_optimizers_share_a_step_and_keep_their_own_curves(capturing):
     with capturing() as result:
         critic, generator = setup(lr=0.1), setup(lr=0.2)
@@ -187,14 +216,15 @@ def test_a_loss_on_a_device_is_not_waited_for(capturing, mocker):
 
 
 @pytest.mark.slow
-def test_a_compiled_step_gives_the_same_weights_and_the_same_graphs(capturing):
+@pytest.mark.parametrize("cleared", ["optimizer", "model"])
+def test_a_compiled_step_gives_the_same_weights_and_the_same_graphs(capturing, cleared):
     def run():
         torch.compiler.reset()
         graphs, (model, optimizer) = [], setup(momentum=0.9)
 
         @torch.compile(backend=lambda graph, inputs: graphs.append(graph.code) or graph.forward)
         def step(batch):
-            optimizer.zero_grad()
+            (model if cleared == "model" else optimizer).zero_grad()
             (loss := model(batch).square().mean()).backward()
             optimizer.step()
             return loss.detach()
