@@ -22,6 +22,7 @@ _MODE_RULES = [
         rf"(?P<head>.+)/{_MODE}(?P<tail>)",  # Loss/test
         rf"(?P<head>.+?/|(?:epoch|batch|best|avg|mean|ema|final)_|){_MODE}[/_ -](?P<tail>.+)",  # epoch_val_loss
         rf"(?P<head>(?:.*[/_ ])?(?:{_SCORE}))[_ -]{_MODE}(?P<tail>)",  # loss_val, but not max_val
+        rf"(?P<head>){_MODE}(?P<tail>{_SCORE})",  # valLoss
     )
 ]
 _YOLO_SCORE = re.compile(r"metrics/(mAP.*|(?:precision|recall)(?:\(\w\))?|accuracy_top\d)", re.IGNORECASE)

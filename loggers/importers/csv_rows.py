@@ -20,7 +20,7 @@ _HEADER_WITHIN_LINES = 30
 _NO_VALUE = {"", "-", "na", "n/a", "#n/a", "none", "null"}
 _BLANKS = PADDING + "\xa0\u202f\u200b"
 _PLAIN = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_TENSOR = re.compile(r"tensor\(([^,()]+)(,.*)?\)")
+_TENSOR = re.compile(r"(?:tensor|array|np\.[a-z]+\d+)\(([^,()]+)(,.*)?\)")
 # By decimal mark: a number with thousands separators, such as 1,234.5 or 1.234,5.
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other}' \xa0\u202f]\d{{3}})+([{mark}]\d*)?")
@@ -33,6 +33,8 @@ def read_csv(path: Path, text: str) -> tuple[list[Line], Line | None]:
     delimiter, header_line = _find_header(path, text)
     rows = [(number, cells) for number, cells in _rows(path, text, delimiter) if number >= header_line]
     is_sparse = any("" in cells[:-1] for _, cells in rows[1:])
+    # Some programs leave out the empty cells at a row's end. If no other row shows that, a short last row was cut.
+    is_cut = not text.rstrip("\0\x1a").endswith("\n") and len({len(cells) for _, cells in rows[:-1]}) == 1
     header: list[str] = []
     lines, torn = [], None
     for number, cells in rows:
@@ -41,7 +43,7 @@ def read_csv(path: Path, text: str) -> tuple[list[Line], Line | None]:
             raise line.error("it is not UTF-8. Save the file as UTF-8.")
         if has_position(cells):  # timm writes the header again on a resume
             header = _checked_header(line, cells)
-        elif len(cells) < len(header) and not is_sparse:
+        elif len(cells) < len(header) and (not is_sparse or (is_cut and number == rows[-1][0])):
             if number != rows[-1][0] or not cells[0][:1].isdigit():
                 raise line.error(f"it has {len(cells)} cells, and the header has {len(header)}")
             torn = line

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from loggers.importers.draft import Draft, telling_name
+from loggers.importers.draft import TIMESTAMP, Draft, telling_name
 from loggers.importers.lines import Line
 from loggers.importers.rows import Row, fill, make_row
 
@@ -13,8 +13,9 @@ _POSITION = ("step", "iter", "epoch")
 
 def is_mmengine(path: Path, lines: list[Line]) -> bool:
     keys = {key for line in lines for key in line.fields}
-    has_its_marks = "iter" in keys or "data_time" in keys or path.name.endswith("scalars.json")
-    return "step" in keys and "mode" not in keys and has_its_marks
+    has_its_name = path.name.endswith("scalars.json") or TIMESTAMP.fullmatch(path.name.partition(".")[0])
+    has_its_marks = has_its_name or "iter" in keys or keys >= {"data_time", "time", "lr"}
+    return "step" in keys and "mode" not in keys and bool(has_its_marks)
 
 
 def read_mmengine(path: Path, lines: list[Line], steps_per_epoch: int | None) -> list[Draft]:

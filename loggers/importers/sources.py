@@ -172,14 +172,17 @@ def _read_text_log(path: Path, steps_per_epoch: int | None) -> list[Draft]:
     keys = {key for line in lines for key in line.fields}
     if is_mmengine(path, lines):
         return _noting(torn, read_mmengine(path, lines, steps_per_epoch))
-    if has_position(keys) and "iter" not in keys and not _is_mmcv_header(path, lines):
+    if has_position(keys) and not _is_mmcv(path, lines, keys):
         return _noting(torn, read_table(path, lines, steps_per_epoch))
     return _noting(torn, read_mmcv(path, lines, steps_per_epoch))
 
 
-def _is_mmcv_header(path: Path, lines: list[Line]) -> bool:
-    """A run that stopped before its first row. Its config may have a `step` or `epochs`."""
-    return len(lines) == 1 and path.name.lower().endswith(".log.json") and "epoch" not in lines[0].fields
+def _is_mmcv(path: Path, lines: list[Line], keys: set[str]) -> bool:
+    has_its_name = path.name.lower().endswith(".log.json")
+    if "iter" in keys:
+        return has_its_name or "mode" in keys
+    # A run that stopped before its first row has only a config, which may have a `step` or `epochs`.
+    return has_its_name and len(lines) == 1 and "epoch" not in keys
 
 
 def _one_document(path: Path, body: str) -> Any:

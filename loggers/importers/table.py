@@ -23,6 +23,7 @@ from loggers.importers.series import Log, Point, fill
 
 _STEP = ("step", "global_step", "trainer/global_step", "_step", "steps", "iteration", "iter")
 _EPOCH = ("epoch", "epochs")
+_TOTALS = ("steps", "epochs")
 _MODE = ("mode", "phase", "split", "stage")
 _MODES = ("train", "val", "test")
 _SETTINGS_FILES = ("hparams.yaml", "args.yaml", "opt.yaml")
@@ -49,18 +50,20 @@ def has_position(names: Iterable[str]) -> bool:
 
 
 def read_table(path: Path, lines: Sequence[Line], steps_per_epoch: int | None) -> list[Draft]:
-    names = {name: None for line in lines for name in line.fields}
-    step, epoch = _column(names, _STEP), _column(names, _EPOCH)
+    names = Counter(name for line in lines for name in line.fields)
+    # On a few lines only, `steps` and `epochs` are settings.
+    counters = [
+        name for name, count in names.most_common() if name.lower() not in _TOTALS or 2 * count > len(lines)
+    ]
+    commonest = max((names[name] for name in counters if _column([name], _STEP)), default=0)
+    step = _column((name for name in counters if names[name] == commonest), _STEP)
+    epoch = _column(counters, _EPOCH)
     mode = _column(names, _MODE)
     if mode and any(mode_of(str(line.fields.get(mode, "train"))) not in _MODES for line in lines):
         mode = None
-    config = _settings_beside(path)
-    rows = []
-    for line in lines:
-        if step in line.fields or epoch in line.fields:
-            rows.append(_row(line, step, epoch, mode))
-        else:  # the arguments in front, or a summary at the end
-            config |= line.fields
+    step_keys = [name for name in (step, *counters) if name and _column([name], _STEP)]
+    rows, settings, guess = _rows_and_settings(lines, step_keys, epoch, mode)
+    config = _settings_beside(path) | settings
     caveat = _place(rows, steps_per_epoch, has_steps=step is not None)
     modes = _default_modes(rows)
     drafts: list[Draft] = []
@@ -71,13 +74,48 @@ def read_table(path: Path, lines: Sequence[Line], steps_per_epoch: int | None) -
         if caveat:
             draft.tags["steps"] = "estimated"
             draft.notes += [] if drafts else [caveat]
+        draft.notes += [guess] if guess and not drafts else []
         fill(draft, log, modes)
         drafts.append(draft)
     return drafts
 
 
-def _row(line: Line, step: str | None, epoch: str | None, mode: str | None) -> _Row:
-    row = _Row(line, line.count(step or epoch or ""), None, {})
+def _rows_and_settings(
+    lines: Sequence[Line], step_keys: list[str], epoch: str | None, mode: str | None
+) -> tuple[list[_Row], dict[str, Any], str | None]:
+    """A line that states no step follows the row before it, unless it is the arguments or a closing summary.
+
+    The last result is a warning, if any line was placed that way.
+    """
+    keys = [next((key for key in step_keys or [epoch or ""] if key in line.fields), None) for line in lines]
+    last = max((index for index, key in enumerate(keys) if key), default=-1)
+    rows: list[_Row] = []
+    settings: dict[str, Any] = {}
+    followers: list[Line] = []
+    followers_names: set[str] = set()
+    for index, (line, key) in enumerate(zip(lines, keys, strict=True)):
+        names = line.fields.keys()
+        is_among_rows = index < last or not followers_names.isdisjoint(names)
+        if key:
+            rows.append(_row(line, line.count(key), key, epoch, mode))
+        elif rows and (epoch in names or is_among_rows) and not names <= settings.keys():
+            rows.append(_row(line, rows[-1].step, None, epoch, mode))
+            followers.append(line)
+            followers_names.update(names)
+        else:
+            settings |= line.fields
+    if not followers:
+        return rows, settings, None
+    more = f", as were {len(followers) - 1} more" if followers[1:] else ""
+    return (
+        rows,
+        settings,
+        f"{followers[0].place} states no step, and was put at that of the row before it{more}",
+    )
+
+
+def _row(line: Line, at: int, step: str | None, epoch: str | None, mode: str | None) -> _Row:
+    row = _Row(line, at, None, {})
     if epoch and line.fields.get(epoch) is not None:
         progress = as_number(line.fields[epoch]) or 0.0
         row.has_fraction = 0 < progress < MAX_STEP and not progress.is_integer()
@@ -103,13 +141,12 @@ def _place(rows: list[_Row], given: int | None, *, has_steps: bool) -> str | Non
         for row in dated:
             row.epoch = (row.epoch or 0) + 1
     trains = [row for row in dated if _trains(row)]
-    turns = [(a, b) for a, b in pairwise(trains) if b.epoch == (a.epoch or 0) + 1]
     caveat = None
     if not has_steps:
         for row in rows:
             row.step = (row.epoch or 0) * (given or 1)
         caveat = "it has no steps, so they count epochs. --steps-per-epoch turns them into iterations."
-    elif turns and all(b.step <= a.step for a, b in turns):  # the step is the batch's index in its epoch
+    elif _restarts_each_epoch(trains):
         longest = max(trains, key=lambda row: row.step)
         if given and longest.step > given:
             raise longest.line.error(f"its step is {longest.step}, so an epoch cannot have {given} steps")
@@ -123,6 +160,15 @@ def _place(rows: list[_Row], given: int | None, *, has_steps: bool) -> str | Non
     if (last := max(rows, key=lambda row: row.step, default=None)) and last.step >= MAX_STEP:
         raise last.line.error(f"its step would be {last.step}, and the limit is 2**53")
     return None if given else caveat
+
+
+def _restarts_each_epoch(rows: list[_Row]) -> bool:
+    """Whether the step is the batch's index in its epoch. A spreadsheet may have sorted the rows."""
+    firsts = {row.epoch: row.step for row in sorted(rows, key=lambda row: -row.step)}
+    if len(firsts) > 1 and len(set(firsts.values())) == 1:
+        return True
+    turns = [(a, b) for a, b in pairwise(rows) if b.epoch == (a.epoch or 0) + 1]
+    return bool(turns) and all(b.step <= a.step for a, b in turns)
 
 
 def _trains(row: _Row) -> bool:

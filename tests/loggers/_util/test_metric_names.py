@@ -13,6 +13,8 @@ TABLE = {
     "Validation/Acc": "val/Acc",
     "Val Loss": "val/Loss",
     "epoch_val_loss": "val/epoch_loss",
+    "valLoss": "val/Loss",
+    "valueLoss": "train/valueLoss",
     "charts/eval/return": "val/charts/return",
     "loss_val": "val/loss",
     "eval/train_loss": "val/train_loss",

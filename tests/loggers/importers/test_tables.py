@@ -95,6 +95,42 @@ def test_an_appended_resume_continues_and_an_appended_restart_is_another_run(cap
     assert "The 2 points that it supersedes" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("training", "evaluation", "warns"),
+    [
+        ('"step": {}, "data_time": 0.1', '"step": {}, "val_loss"', False),
+        ('"iter": {}', '"iter": {}, "val_loss"', False),
+        ('"iter": {}, "split": "train"', '"iter": {}, "split": "val", "loss"', False),
+        ('"step": {}', '"global_step": {}, "val_loss"', False),
+        ('"step": 1, "global_step": {}', '"global_step": {}, "val_loss"', False),
+        ('"step": {}', '"val_loss"', True),
+        ('"step": {}', '"epoch": 1, "val_loss"', True),
+    ],
+)
+def test_json_lines_in_styles_of_their_own(training, evaluation, warns, caplog):
+    lines = ['"epochs": 2, "steps": 20']
+    for step in (10, 20):
+        lines += [f'{training.format(step)}, "loss": {step}', f"{evaluation.format(step)}: {-step}"]
+    [run] = imported(write("log.jsonl", "".join(f"{{{line}}}\n" for line in [*lines, '"minutes": 3'])))
+    assert (run.scalars("train/loss"), run.scalars("val/loss")) == (
+        ([10, 20], [10, 20]),
+        ([10, 20], [-10, -20]),
+    )
+    assert (run.config, "states no step" in caplog.text) == ({"epochs": 2, "steps": 20, "minutes": 3}, warns)
+
+
+def test_sorted_rows_whose_step_restarts_each_epoch_are_one_run():
+    [run] = imported(write("a.csv", "epoch,step,loss\n1,20,4\n1,10,3\n0,20,2\n0,10,np.float64(1)\n"))
+    assert run.scalars("train/loss") == ([10, 20, 30, 40], [1, 2, 3, 4])
+
+
+def test_a_cut_row_is_told_from_one_without_its_empty_cells(caplog):
+    [cut] = imported(write("cut.csv", "step,lr,loss\n1,,0.5\n2,1e-4,0.4\n3,1"))
+    assert (cut.scalars("learning_rate"), "cut short" in caplog.text) == (([2], [1e-4]), True)
+    [short] = imported(write("short.csv", "step,lr,loss\n1,,0.5\n2,1e-4\n3,1"))
+    assert short.scalars("learning_rate") == ([2, 3], [1e-4, 1])
+
+
 def test_a_step_that_restarts_each_epoch_is_made_global():
     [run] = imported(write("a.csv", "epoch,step,loss\n1,5,4\n1,10,3\n2,5,2\n2,10,1\n"), steps_per_epoch=12)
     assert run.scalars("train/loss") == ([5, 10, 17, 22], [4, 3, 2, 1])
