@@ -187,7 +187,11 @@ class Round:
 
     def check(self):
         (mlflow_run,) = mlflow_runs(self.client, self.run_id)
-        assert mlflow_run.info.status == STATUS.get(self.ending, "KILLED")
+        attempts = {value - 100 * step for step, value in self.in_mlflow(self.run_id)}
+        if self.ending == "lose node" and len(self.siblings) not in attempts:
+            self.tally["lost before its first delivery"] += 1  # so the status may be the attempt's before
+        else:
+            assert mlflow_run.info.status == STATUS.get(self.ending, "KILLED")
         if self.ending == "lose node":
             self.check_what_arrived()
         else:
