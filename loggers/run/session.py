@@ -72,8 +72,9 @@ class Session:
         self._cleaner = StagingCleaner(self._folder, notices.warn)
         self._supervisor = None
         if couriered or system_interval:
-            attempt = self.start.attempt
-            assignments = [assignment_for(name, backend, attempt) for name, backend in couriered.items()]
+            # The courier loads them one by one, and the store's first upload must not wait for any SDK.
+            by_weight = sorted(couriered.items(), key=lambda each: bool(each[1].requires))
+            assignments = [assignment_for(name, backend, self.start.attempt) for name, backend in by_weight]
             self._supervisor = Supervisor(self._folder, assignments, timeout, system_interval, self._sample)
         self._monitor = Monitor(self._folder, self.start, alerts) if alerts else None
         self._timer = threading.Thread(target=self._do_chores, name="hookline-timer", daemon=True)
