@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loggers._util.secrets import redact_text
-from loggers.journal.origins import signature_of
+from loggers.events import Checkpoint
+from loggers.journal.origins import attempts_at, signature_of
+from loggers.journal.reader import find_events
 from loggers.run.origins import origin_in
 from runner.arguments import check
 from runner.checkpoint.files import PathLike
@@ -36,14 +39,28 @@ def _add_store(run: dict[str, Any], reference: str) -> None:
     run["signature"] = signature_of(places)
 
 
-def check_fork(runner: BaseRunner, checkpoint: Path) -> None:
+def _parents_folders(state: dict[str, Any]) -> set[Path]:
+    """Where the parent's checkpoints lie. The one that was loaded may be a copy, or come from a store."""
+    if not (run := (state.get("recorder") or {}).get("run")):
+        return set()
+    origin = origin_in(run, "fork")
+    files = (
+        attempt.run_folder.work_dir / saved.path
+        for attempt in attempts_at(origin.places, origin.run)
+        for saved in find_events(Path(attempt.journal), Checkpoint)
+    )
+    return {file.parent.resolve() for file in files if os.path.exists(file)}
+
+
+def check_fork(runner: BaseRunner, checkpoint: Path, state: dict[str, Any]) -> None:
     hook: Any
+    taken = {checkpoint.parent, *_parents_folders(state)}
     for hook in runner.hooks:
-        saves = hasattr(hook, "checkpoint_folder") and getattr(hook, "save_best", True)
-        check(
-            not (saves and Path(hook.out_dir).resolve() == checkpoint.parent),
-            f"The fork would save over its parent's checkpoints in {checkpoint.parent}. Give it a work_dir of its own.",
-        )
+        if hasattr(hook, "checkpoint_folder") and getattr(hook, "save_best", True):
+            check(
+                (folder := Path(hook.out_dir).resolve()) not in taken,
+                f"The fork would save over its parent's checkpoints in {folder}. Give it a work_dir of its own.",
+            )
     name = "max_epochs" if runner.by_epoch else "max_iters"
     done, length = runner.epoch if runner.by_epoch else runner.iter, getattr(runner, name)
     check(

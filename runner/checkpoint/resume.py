@@ -246,7 +246,7 @@ class Resumption:
         """After `before_run`: give the hooks their state."""
         runner = self.runner
         if self.is_fork:
-            check_fork(runner, self.path)
+            check_fork(runner, self.path, self.state)
         if self.state:
             for key in sorted(self._continued_hooks().keys() - self.state["hooks"].keys()):
                 runner.logger.warning("%s holds no state for %s, which starts afresh.", self.path.name, key)

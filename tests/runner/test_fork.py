@@ -165,6 +165,14 @@ def test_a_fork_that_cannot_be_is_refused_and_changes_nothing(work_dir, length, 
     assert [run.last_step for run in read_runs([".", "store"])] == [20]
 
 
+@pytest.mark.parametrize("source", ["store://stable:10", "copy.pth"])
+def test_a_fork_from_a_copy_of_the_checkpoint_spares_its_parents_folder_too(source):
+    fit(build("stable"))
+    shutil.copy("stable/iter_10.pth", "copy.pth")
+    with pytest.raises(ArgumentError, match="work_dir of its own"):
+        fit(build("stable"), source, fork=True)
+
+
 class TestFallbackToTheStore:
     def start(self, **options):
         runner = build("job", **options)
