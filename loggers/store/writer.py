@@ -138,6 +138,8 @@ class AttemptWriter:
 
     def close(self, status: Status, error: str = "") -> None:
         with self._rewriting:
+            if status == "killed" and self._attempt.status != "running":
+                return  # from a copy of the journal that was made before its end
             self._attempt.status, self._attempt.error = status, error
             self._save()
 

@@ -8,7 +8,11 @@ import pytest
 from mlflow import MlflowClient
 
 from loggers import MlflowBackend, Run, StoreBackend, pull_checkpoint, read_run
+from loggers.delivery.backlog import backlog
+from loggers.journal.folder import RunFolder
 from loggers.store import Store
+from tests.support.histories import copy_live
+from tests.support.loopback import wait_until
 from tests.support.mlflow_server import FaultyProxy
 from tests.support.readback import mlflow_points, mlflow_runs, tensorboard_points, wandb_points
 from tests.support.trainer import hookline
@@ -59,6 +63,21 @@ def test_a_moved_folder_of_runs_is_replayed_once_with_its_times_and_checkpoints(
         assert (
             Path(client.download_artifacts(run.info.run_id, "checkpoints/3/3.pth")).read_text() == "weights 3"
         )
+
+
+def test_a_copy_from_the_middle_of_a_run_does_not_make_it_killed(mlflow_sqlite):
+    with Run("w", [StoreBackend(store="store"), MlflowBackend(tracking_uri=mlflow_sqlite)]) as run:
+        run.log({"loss": 1.0}, 1)
+        wait_until(lambda: not any(backlog(RunFolder(run.path)).values()), "the first row's delivery")
+        copy_live("w", "backup")
+        run.log({"loss": 2.0}, 2)
+    assert hookline("sync", "backup").returncode == 0
+    (tracked,) = mlflow_runs(MlflowClient(mlflow_sqlite), run.id)
+    assert (read_run("store").status, read_run("store").last_step, tracked.info.status) == (
+        "finished",
+        2,
+        "FINISHED",
+    )
 
 
 @pytest.mark.parametrize("link", [True, False])

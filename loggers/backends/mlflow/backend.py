@@ -109,6 +109,8 @@ class MlflowBackend(Backend, kw_only=True):
             return
         with sorted_errors(BlockedError):
             step = max(self._state.get("step", 0), self._checkpoints.last_step())
+            if status == "killed" and self._description.has_finished_beyond(step):
+                status = "finished"  # this is a copy of the journal that was made before its end
             self._description.note_ending(status, step)
             self._end_run(status)
         try:

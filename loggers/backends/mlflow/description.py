@@ -78,7 +78,7 @@ class Description:
         self._texts.set_tags({k: v for k, v in tags.items() if not (k.startswith("mlflow.") and k in held)})
 
     def rewind(self, step: int) -> None:
-        if int(self._run.tags().get(_FINISHED_TAG, step)) > step:
+        if self.has_finished_beyond(step):
             self._run.log_texts("tags", {_FINISHED_TAG: str(step)})
 
     def edit(self, edit: Edit) -> None:
@@ -108,9 +108,13 @@ class Description:
     def note_life(self) -> None:
         self._run.log_texts("tags", {_HEARD_TAG: _now()})
 
+    def has_finished_beyond(self, step: int) -> bool:
+        return int(self._run.tags().get(_FINISHED_TAG, step)) > step
+
     def note_ending(self, status: Status, step: int) -> None:
         tags: dict[str, str] = {_STATUS_TAG: status}
-        self._run.log_texts("tags", tags | ({_FINISHED_TAG: str(step)} if status == "finished" else {}))
+        is_furthest = status == "finished" and not self.has_finished_beyond(step)
+        self._run.log_texts("tags", tags | ({_FINISHED_TAG: str(step)} if is_furthest else {}))
 
     def terminate(self, status: Status, time: float) -> None:
         self._run.client.set_terminated(self._run.id, STATUS[status], int(time * 1000))
