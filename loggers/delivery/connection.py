@@ -77,7 +77,7 @@ class Connection:
         )
         if self._backend.verbatim:  # it keeps the attempts as they are, and its readers sort them out
             return context
-        context = self._in_its_line(context, starts)
+        context = self._guarded(self._in_its_line(context, starts), starts)
         if cursor.state_of not in ("", context.run_id):
             cursor.state.clear()
         cursor.state_of = context.run_id
@@ -98,14 +98,30 @@ class Connection:
             return replace(context, run_id=run_id, name=name, started=first.time, parent=(source, step))
         if origin.run != first.run:
             return replace(context, parent=(source, origin.step))
-        is_first_visit = first is starts[-1] and not context.is_guest
+        return replace(context, run_id=source)
+
+    def _guarded(self, context: Context, starts: Sequence[Start]) -> Context:
+        """A resume becomes a branch if it would harm a run that, as the tracker knows, has finished elsewhere."""
+        start, cursor = starts[-1], self._cursor
+        origin = start.origin
+        if origin is None or origin.run != start.run or context.is_guest or start.attempt in cursor.branches:
+            return context
 
         def guard(last_step: int) -> None:
-            is_renamed = origin.name not in ("", first.name)
-            if is_first_visit and harms_finished(self._cursor.resumed_step or 0, last_step, is_renamed):
+            is_in_place = any(each.uid == origin.uid for each in starts)
+            is_renamed = not is_in_place and origin.name not in ("", start.name)
+            harms = harms_finished(cursor.resumed_step or 0, last_step, is_renamed)
+            if harms and not (is_in_place and self._has_finished_here()):
                 raise _IsBranchError
 
-        return replace(context, run_id=source, guard_finished=guard)
+        return replace(context, guard_finished=guard)
+
+    def _has_finished_here(self) -> bool:
+        attempts = read_family(self._folder)
+        trained = (
+            each.status for each in attempts if not each.is_guest and each.number < self._cursor.attempt
+        )
+        return "finished" in (*trained, *(each.edit.status for each in attempts if each.edit))
 
     def _status_of_host(self) -> Status:
         """For a backend that does not know of guests. A run that still trains sets its status when it ends."""

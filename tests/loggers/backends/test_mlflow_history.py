@@ -95,6 +95,20 @@ def test_a_branch_that_has_passed_its_parent_does_not_extend_it_when_resumed(cli
     assert (pulled(parent.id), pulled("c")) == ("1 at 10", "3 at 20")
 
 
+def test_a_resume_in_place_spares_a_run_that_has_since_finished_elsewhere(client):
+    run, states = trained("a", range(1, 21), 1, "interrupted")
+    trained("b", range(11, 31), 2, resume=states[10])
+    before = whole(client, run)
+    trained("a", range(21, 26), 3, resume=states[20])
+    assert (whole(client, run), pulled("b"), len(mlflow_runs(client))) == (before, "2 at 30", 2)
+
+
+def test_a_finished_run_that_is_rewound_in_place_stays_one_run(client):
+    run, states = trained("a", range(1, 21), 1)
+    trained("a", range(11, 16), 2, resume=states[10])
+    assert (pulled(run.id), len(mlflow_runs(client))) == ("2 at 15", 1)
+
+
 def test_a_finished_run_can_be_extended_from_afar(client):
     run, states = trained("a", range(1, 11), 1)
     shutil.rmtree("a")
