@@ -182,6 +182,7 @@ class JournalWriter:
         path = self.folder.journal(self.start.attempt)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock.release()
+        self._lock = Lock(self.folder.writer_lock)  # the folder may have moved since
         self._lock.acquire()  # first, or a reader would take the run for killed
         with replacing(path) as draft, open(self._fd, "rb", closefd=False) as old, draft.open("wb") as new:
             old.seek(0)
