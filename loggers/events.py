@@ -45,6 +45,8 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     """Folders and stores that may hold that attempt."""
     signature: str = ""
     """Of `places`. Without this user's, only the local ones are followed."""
+    ended_guests: list[str] = []
+    """The uids of the previous attempt's guests that had ended by now, and so know no later weights."""
 
 
 class Start(BaseEvent, kw_only=True):

@@ -134,6 +134,8 @@ class History(Generic[A]):
             self._parent_of[attempt.uid] = self._find_parent(attempt)
         guests = _as_written([each for each in self.attempts.values() if each.is_guest])
         self._edited_names = {guest.edit.name for guest in guests if guest.edit and guest.edit.name}
+        origins = (each.origin for each in self.attempts.values() if each.origin)
+        self._ended_guests = {uid for origin in origins for uid in origin.ended_guests}
         self._closed_as: dict[str, Status] = {}
         for guest in guests:
             host = self.parent_of(guest)
@@ -168,9 +170,7 @@ class History(Generic[A]):
         reach = {self._line_of[uid]: span.last for uid, span in spans.items()}
         for line, last in reach.items():
             for guest in line.guests:
-                # Up to the step that it started from, a guest's values are about weights that a resume may drop.
-                about = guest.origin.step if guest.origin else guest.resumed_step or 0
-                shared = self._shared_until(self.parent_of(guest), path)
+                about, shared = self._last_about_host(guest), self._shared_until(self.parent_of(guest), path)
                 spans[guest.uid] = Span(last, (shared, about)) if shared < about else Span(last)
         return spans
 
@@ -185,6 +185,12 @@ class History(Generic[A]):
         """Whose configs make up the line's, each overriding those before it. So a guest can only add keys."""
         trunk = (self.attempts[uid] for uid in reversed(self._path(line.tip)))
         return [*line.guests, *(each for each in trunk if self.line_of(each) is not line), *line.attempts]
+
+    def _last_about_host(self, guest: A) -> int:
+        """Up to this step, its values are about its host's weights. Beyond it, a later attempt's may be meant."""
+        step = guest.origin.step if guest.origin else guest.resumed_step or 0
+        host = self.parent_of(guest)
+        return max(step, host.last_step or 0) if host and guest.uid in self._ended_guests else step
 
     def _path(self, tip: A, last: float = inf) -> dict[str, float]:
         """From `tip` back to the first attempt, the last step of each that counts."""
@@ -296,7 +302,8 @@ class History(Generic[A]):
         line.name, line.status = tip.name, self._status(tip)
         if line.id != tip.run and tip.name == (first := line.attempts[0]).name:
             trunk = self.parent_of(first) or first.origin
-            line.name = branch_name(first, trunk.name if trunk else "")
+            is_inherited = first.name in self._edited_names
+            line.name = branch_name(first, first.name if is_inherited else trunk.name if trunk else "")
         line.tags = {key: v for each in (*line.guests, *line.attempts) for key, v in each.tags.items()}
         for guest in line.guests:
             if edit := guest.edit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from loggers.journal.lineage import AttemptFacts
 from loggers.journal.origins import dependents
 from loggers.record.found import Finder, FoundRun
 from loggers.record.places import Copy, Listing, list_folders
-from loggers.store import Store
+from loggers.store import Store, is_store
 from loggers.store.gc import Retention, collect
 from loggers.store.removal import remove_attempts
+from loggers.store.store import store_url
 
 _SEARCH_DEPTH = 3
 """Of work dirs below the current folder. A walk through all of it may meet a dataset."""
@@ -87,9 +89,16 @@ def _start_of(attempt: AttemptFacts, finder: Finder) -> str | None:
     return start.uid if start else None
 
 
+def _store_without(run: FoundRun) -> Store | None:
+    """The default store, if it is a folder and its forks of this run would need the run's own folder."""
+    if os.path.isdir(url := store_url()) and is_store(url) and not Store(url).attempts(run.line.tip.run):
+        return Store(url)
+    return None
+
+
 def _surroundings(removal: Removal) -> Iterator[Listing]:
     """Wherever a fork may be: the store, work dirs near the run or this folder, and what this user forked."""
-    if (store := removal.store) is not None:
+    if (store := removal.store or _store_without(removal.run)) is not None:
         yield Listing([Copy(attempt, store) for attempt in store.attempts()])
     searches = {(folder.work_dir.parent, 1) for folder in removal.folders}
     searches |= {(Path.cwd(), depth) for depth in range(_SEARCH_DEPTH + 1)}

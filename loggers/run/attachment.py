@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -25,7 +26,7 @@ from loggers.journal.lineage import History, Line
 from loggers.journal.origins import attempts_at
 from loggers.journal.writer import new_uid, run_folder
 from loggers.run.attempts import Beginning
-from loggers.run.origins import end_of, find_in_stores, origin_in
+from loggers.run.origins import end_of, find_in_stores, fork_origin, origin_in
 from loggers.run.run import Run, StrPath
 from loggers.run.values import Transfer
 from loggers.store import Store, is_reference, is_store
@@ -42,7 +43,7 @@ def attach(
     """Add values, text, images and files to a run, at any step. Its status, step and checkpoints stay as they are.
 
     Args:
-        run: its folder, a `state_dict()` of it, or `store://RUN`.
+        run: its folder, a `state_dict()` of it, `store://RUN` or `store://RUN:STEP`.
         backends: in place of the run's own.
         trust: contact the hosts that someone else's run names.
     """
@@ -130,8 +131,10 @@ def _by_state(origin: Origin) -> _Target:
 
 
 def _by_reference(reference: str) -> _Target:
-    name, _, url = parse_reference(reference)
+    name, which, url = parse_reference(reference)
     store = Store(url)
+    if which is not None:
+        return _by_state(fork_origin(reference, Path()))._replace(store=store)
     run_id = store.run(name).id
     history = History(store.attempts(run_id))
     line = next(each for each in history.lines if each.id == run_id)

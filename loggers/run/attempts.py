@@ -90,6 +90,8 @@ def _resumed(
         origin = (
             replace(origin, name=tip.name, branch=line.id) if is_branch else replace(origin, name=line.name)
         )
+        ended = [it.uid for it in line.guests if it.status != "running" and history.parent_of(it) is tip]
+        origin = replace(origin, ended_guests=ended)
         if tip.run_folder.main.path.resolve() == folder.path.resolve():
             folder = tip.run_folder
             goes_aside = line.status == "finished" and name not in (None, line.name, tip.name)

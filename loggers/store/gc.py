@@ -54,7 +54,8 @@ class Retention:
             ranked = self._worst_first(ordered)
             if not ranked and self.last is None:
                 return []  # nothing says which are the good ones
-            kept += _newest(ranked, self.best)
+            # Superseded ones may be among the best, but they take no place from the run as it stands.
+            kept += _newest(ranked, self.best) + _newest(by_standing(ranked), self.best)
         paths = {snapshot.path for snapshot in kept}
         return [snapshot for snapshot in ordered if snapshot.path not in paths]
 

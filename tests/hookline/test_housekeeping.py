@@ -150,6 +150,24 @@ def test_runs_lists_a_cycle_of_forks_and_names_it(stable):
     assert (result.exit_code, len(json.loads(result.stdout)), "in a cycle" in result.stderr) == (1, 2, True)
 
 
+def test_rm_spares_the_trunk_of_a_fork_that_only_the_store_has(monkeypatch):
+    monkeypatch.setenv("HOOKLINE_STORE", "store")
+    with Run("trunk", []) as trunk:
+        states = train(trunk, range(1, 6), 1)
+    with start("cool", fork=states[5]) as fork:
+        train(fork, [6], 2)
+    shutil.rmtree("cool")
+    with pytest.raises(HooklineError, match="is the trunk of cool"):
+        hookline("rm", "trunk", "--yes")
+
+
+def test_a_branch_of_a_renamed_run_is_named_after_its_work_dir(stable):
+    hookline("edit", "stable", "--name", "base")
+    with start("work/cool", resume=stable[1][5]) as run:
+        train(run, range(6, 11), 2)
+    assert sorted(each.name for each in Store("store").runs()) == ["base", "cool"]
+
+
 def test_rm_follows_a_link_to_a_run(stable):
     Path("latest").symlink_to(stable[0].path)
     hookline("rm", "latest", "--yes")

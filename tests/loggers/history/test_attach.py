@@ -81,6 +81,35 @@ def test_a_score_goes_with_the_weights_that_a_resume_dropped():
     assert read_run("w").scalars("val/bleu")[0] == read_run("store").scalars("val/bleu")[0] == [10, 25]
 
 
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_an_evaluator_that_began_early_scores_the_weights_of_its_own_time(has_ended):
+    with start("w") as run:
+        side = attach("w")
+        states = train(run, range(1, 21), 1)
+        run.close("failed")
+    side.log({"bleu": 0.1}, 10, mode="val")
+    if has_ended:
+        side.log({"bleu": 0.9}, 20, mode="val")
+        side.close()
+    with start("w", resume=states[10]) as run:
+        train(run, range(11, 31), 2)
+    if not has_ended:
+        side.log({"bleu": 0.2}, 20, mode="val")
+        side.close()
+    expected = ([10], [0.1]) if has_ended else ([10, 20], [0.1, 0.2])
+    assert read_run("w").scalars("val/bleu") == read_run("store").scalars("val/bleu") == expected
+
+
+def test_a_reference_to_a_checkpoint_gives_the_default_step():
+    with start("w") as run:
+        train(run, range(1, 21), 1)
+    with attach("store://w:5?store=store") as side:
+        side.log({"bleu": 0.3}, mode="val")
+    assert read_run("w").scalars("val/bleu") == read_run("store").scalars("val/bleu") == ([5], [0.3])
+    with pytest.raises(FileNotFoundError, match="999"):
+        attach("store://w:999?store=store")
+
+
 def test_an_attachment_changes_no_training_point_and_no_checkpoint(caplog):
     with start("w") as run:
         train(run, range(1, 11), 1)

@@ -106,9 +106,7 @@ class World:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1)) for seed in range(12)]
-)
+@pytest.mark.parametrize("seed", range(12))
 def test_every_reader_agrees_with_the_model(seed, mocker, monkeypatch):
     monkeypatch.setenv("HOOKLINE_DELIVERY", "inline")
     world = World(seed, mocker)

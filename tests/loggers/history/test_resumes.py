@@ -177,6 +177,32 @@ def test_what_a_rewind_superseded_can_still_be_had(caplog):
         read_run("w", attempt=3)
 
 
+def test_a_superseded_score_takes_no_place_among_the_best():
+    def scored(run, steps, scores):
+        states = train(run, steps, 1)
+        for step, score in scores.items():
+            run.log({"acc": score}, step, mode="val")
+        return states
+
+    with start("w") as run:
+        states = scored(run, range(1, 16), {10: 0.2, 15: 0.9})
+        run.close("failed")
+    with start("w", resume=states[10]) as run:
+        scored(run, range(11, 26), {15: 0.5, 20: 0.6, 25: 0.4})
+    collect(store := Store("store"), Retention(best=1, by="val/acc"))
+    assert [each.metrics["val/acc"] for each in store.snapshots(run.id)] == [0.9, 0.6, 0.4]
+
+
+def test_a_work_dir_that_is_moved_and_then_deleted_gets_its_journal_back():
+    with Run("first", []) as run:
+        run.log({"loss": 1}, 1)
+        shutil.move("first", "second")
+        run.log_file(__file__)
+        shutil.rmtree("second")
+        run.log({"loss": 2}, 2)
+    assert shown("second") == {"first": ("finished", [1, 2])}
+
+
 def test_a_journal_may_hold_events_of_a_later_release():
     with Run("w", []) as run:
         run.log({"loss": 1})
