@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from loggers.importers.draft import TIMESTAMP, Draft, telling_name
+from loggers._util.metric_names import is_schedule, to_tag
+from loggers.importers.draft import Draft, telling_name
 from loggers.importers.lines import Line
 from loggers.importers.rows import Row, fill, make_row
 
@@ -13,9 +14,10 @@ _POSITION = ("step", "iter", "epoch")
 
 def is_mmengine(path: Path, lines: list[Line]) -> bool:
     keys = {key for line in lines for key in line.fields}
-    has_its_name = path.name.endswith("scalars.json") or TIMESTAMP.fullmatch(path.name.partition(".")[0])
-    has_its_marks = has_its_name or "iter" in keys or keys >= {"data_time", "time", "lr"}
-    return "step" in keys and "mode" not in keys and bool(has_its_marks)
+    # Without an LR its rows would all be validations, which a log of someone's own training loss is not.
+    is_timed = "data_time" in keys and ("loss" not in keys or any(is_schedule(to_tag(key)) for key in keys))
+    has_its_marks = is_timed or "iter" in keys or path.name.endswith("scalars.json")
+    return "step" in keys and "mode" not in keys and has_its_marks
 
 
 def read_mmengine(path: Path, lines: list[Line], steps_per_epoch: int | None) -> list[Draft]:

@@ -18,7 +18,7 @@ from loggers.importers.draft import Draft, NotALogError
 from loggers.importers.lines import PADDING, Line, entries_of, read_lines, read_text
 from loggers.importers.mmcv import read_mmcv
 from loggers.importers.mmengine import is_mmengine, read_mmengine
-from loggers.importers.table import has_position, read_table
+from loggers.importers.table import has_position, read_table, states_modes
 
 _PATTERNS = ("*.log.json", "*scalars.json", "*tfevents*", trainer_state.NAME)
 # Other things have these names too, so one that is no log is passed over.
@@ -180,7 +180,7 @@ def _read_text_log(path: Path, steps_per_epoch: int | None) -> list[Draft]:
 def _is_mmcv(path: Path, lines: list[Line], keys: set[str]) -> bool:
     has_its_name = path.name.lower().endswith(".log.json")
     if "iter" in keys:
-        return has_its_name or "mode" in keys
+        return has_its_name or "mode" in keys or not states_modes(keys)
     # A run that stopped before its first row has only a config, which may have a `step` or `epochs`.
     return has_its_name and len(lines) == 1 and "epoch" not in keys
 

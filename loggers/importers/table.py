@@ -49,69 +49,94 @@ def has_position(names: Iterable[str]) -> bool:
     return _column(names, _STEP + _EPOCH) is not None
 
 
+def states_modes(names: Iterable[str]) -> bool:
+    """Whether a column or a name tells evaluations from training."""
+    return any(_column([name], _MODE) or _is_evaluation(name) for name in names)
+
+
+def _is_evaluation(name: str) -> bool:
+    return to_tag(name).startswith(("val/", "test/"))
+
+
 def read_table(path: Path, lines: Sequence[Line], steps_per_epoch: int | None) -> list[Draft]:
     names = Counter(name for line in lines for name in line.fields)
-    # On a few lines only, `steps` and `epochs` are settings.
-    counters = [
-        name for name, count in names.most_common() if name.lower() not in _TOTALS or 2 * count > len(lines)
-    ]
-    commonest = max((names[name] for name in counters if _column([name], _STEP)), default=0)
-    step = _column((name for name in counters if names[name] == commonest), _STEP)
-    epoch = _column(counters, _EPOCH)
+    step_keys, epoch = _counters(lines, names)
     mode = _column(names, _MODE)
     if mode and any(mode_of(str(line.fields.get(mode, "train"))) not in _MODES for line in lines):
         mode = None
-    step_keys = [name for name in (step, *counters) if name and _column([name], _STEP)]
-    rows, settings, guess = _rows_and_settings(lines, step_keys, epoch, mode)
+    rows, settings, guesses = _rows_and_settings(lines, step_keys, epoch, mode)
     config = _settings_beside(path) | settings
-    caveat = _place(rows, steps_per_epoch, has_steps=step is not None)
+    caveat = _place(rows, steps_per_epoch, has_steps=bool(step_keys))
     modes = _default_modes(rows)
     drafts: list[Draft] = []
     for log in into_runs(_stretches(rows, modes, path.stat().st_mtime)):
         draft = Draft(path, telling_name(path.parent, path.name.partition(".")[0]), config=dict(config))
-        if length := steps_per_epoch or (step is None):
+        if length := steps_per_epoch or not step_keys:
             draft.events.append(Plan(time=log.started, steps_per_epoch=int(length)))
         if caveat:
             draft.tags["steps"] = "estimated"
             draft.notes += [] if drafts else [caveat]
-        draft.notes += [guess] if guess and not drafts else []
+        draft.notes += [] if drafts else guesses
         fill(draft, log, modes)
         drafts.append(draft)
     return drafts
 
 
+def _counters(lines: Sequence[Line], names: Counter[str]) -> tuple[list[str], str | None]:
+    """The keys that give a step, the most used first, and the epoch's. A constant `steps` or `epochs` is a setting."""
+    found = [name for name in names if has_position([name])]
+    counters = [
+        name
+        for name in found
+        if name.lower() not in _TOTALS
+        or len({str(each.fields[name]) for each in lines if name in each.fields}) > 1
+    ] or found
+    steps = [name for kind in _STEP if (name := _column(counters, [kind]))]
+    return sorted(steps, key=lambda name: -names[name]), _column(counters, _EPOCH)
+
+
 def _rows_and_settings(
     lines: Sequence[Line], step_keys: list[str], epoch: str | None, mode: str | None
-) -> tuple[list[_Row], dict[str, Any], str | None]:
+) -> tuple[list[_Row], dict[str, Any], list[str]]:
     """A line that states no step follows the row before it, unless it is the arguments or a closing summary.
 
-    The last result is a warning, if any line was placed that way.
+    The last result has the warnings.
     """
     keys = [next((key for key in step_keys or [epoch or ""] if key in line.fields), None) for line in lines]
     last = max((index for index, key in enumerate(keys) if key), default=-1)
+    stepped = {name for line, key in zip(lines, keys, strict=True) if key for name in line.fields}
     rows: list[_Row] = []
     settings: dict[str, Any] = {}
-    followers: list[Line] = []
-    followers_names: set[str] = set()
+    followed: set[str] = set()
+    guessed: dict[str, list[Line]] = defaultdict(list)
     for index, (line, key) in enumerate(zip(lines, keys, strict=True)):
-        names = line.fields.keys()
-        is_among_rows = index < last or not followers_names.isdisjoint(names)
         if key:
             rows.append(_row(line, line.count(key), key, epoch, mode))
-        elif rows and (epoch in names or is_among_rows) and not names <= settings.keys():
-            rows.append(_row(line, rows[-1].step, None, epoch, mode))
-            followers.append(line)
-            followers_names.update(names)
+            continue
+        row = _row(line, rows[-1].step if rows else 0, None, epoch, mode)
+        is_among_rows = rows and (index < last or row.epoch is not None or not followed.isdisjoint(row.cells))
+        is_new = all(
+            type(cell) is float and not (name in stepped or name in settings)
+            for name, cell in row.cells.items()
+        )
+        if row.cells and (all(map(_is_evaluation, row.cells)) or (is_among_rows and is_new)):
+            row.epoch = row.epoch if step_keys or not rows else rows[-1].epoch
+            rows.append(row)
+            followed.update(row.cells)
+            guessed["put at that of the row before it"].append(line)
+        elif is_among_rows and row.epoch is not None and not stepped.isdisjoint(row.cells):
+            raise line.error(
+                f"it has no step, though other lines with {min(stepped & row.cells.keys())!r:.60} have"
+            )
         else:
             settings |= line.fields
-    if not followers:
-        return rows, settings, None
-    more = f", as were {len(followers) - 1} more" if followers[1:] else ""
-    return (
-        rows,
-        settings,
-        f"{followers[0].place} states no step, and was put at that of the row before it{more}",
-    )
+            if is_among_rows and line.fields:
+                guessed["taken for settings"].append(line)
+    warnings = [
+        f"{first.place} states no step, and was {how}{f', as were {len(more)} more' if more else ''}"
+        for how, (first, *more) in guessed.items()
+    ]
+    return rows, settings, warnings
 
 
 def _row(line: Line, at: int, step: str | None, epoch: str | None, mode: str | None) -> _Row:

@@ -104,6 +104,8 @@ def test_an_appended_resume_continues_and_an_appended_restart_is_another_run(cap
         ('"step": {}', '"global_step": {}, "val_loss"', False),
         ('"step": 1, "global_step": {}', '"global_step": {}, "val_loss"', False),
         ('"step": {}', '"val_loss"', True),
+        ('"epoch": {}', '"val_loss"', True),
+        ('"iter": {}, "lr": 0.1', '"iter": {}, "split": "eval", "loss"', False),
         ('"step": {}', '"epoch": 1, "val_loss"', True),
     ],
 )
@@ -117,6 +119,25 @@ def test_json_lines_in_styles_of_their_own(training, evaluation, warns, caplog):
         ([10, 20], [-10, -20]),
     )
     assert (run.config, "states no step" in caplog.text) == ({"epochs": 2, "steps": 20, "minutes": 3}, warns)
+
+
+def test_lines_without_a_step_never_change_a_curve(caplog):
+    lines = [
+        {"lr": 0.1},
+        {"steps": 1, "loss": 2},
+        {"acc": 0.5},
+        {"lr": 0.05},
+        {"steps": 2, "loss": 1},
+        {"loss": 1.5},
+    ]
+    [run] = imported(write("a.jsonl", "\n".join(map(json.dumps, lines))))
+    assert (run.scalars("train/loss"), run.scalars("train/acc")) == (([1, 2], [2, 1]), ([1], [0.5]))
+    assert (run.config["lr"], "line 4 states no step, and was taken for settings" in caplog.text) == (
+        0.05,
+        True,
+    )
+    with pytest.raises(FormatError, match="line 2: it has no step, though other lines with 'loss' have"):
+        imported(write("b.jsonl", '{"epoch": 1, "step": 9, "loss": 1}\n{"epoch": 1, "loss": 1.5}'))
 
 
 def test_sorted_rows_whose_step_restarts_each_epoch_are_one_run():
