@@ -10,7 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from loggers._util import layer_tags
@@ -58,6 +58,11 @@ class _Pace:
     count: int = 0
     made: int = 0
     """The newest that was not skipped."""
+    leader: _Pace | None = None
+    """An optimizer that began before it, and had made `leaders_count` steps by then."""
+    leaders_count: int = 0
+    missed: int = 0
+    """If the two keep pace, the steps before its first. They count for the interval, so both are measured at once."""
     logged_count: int = 0
     logged_step: int | None = None
     skipped: tuple[int, ...] = ()
@@ -161,7 +166,7 @@ class LayerWatch:
         try:
             pace, interval = self._count(optimizer), self._options.interval
             before, pace.made = pace.made, pace.count
-            if before and before // interval == pace.count // interval:
+            if before and (before + pace.missed) // interval == (pace.count + pace.missed) // interval:
                 return None
             measure = functools.partial(self._measure, optimizer, pace)
             if callable(closure := kwargs.get("closure")):  # the gradients are yet to be computed
@@ -181,21 +186,16 @@ class LayerWatch:
 
     def _count(self, optimizer: Any) -> _Pace:
         if (pace := self._paces.get(optimizer)) is None:
-            pace = self._paces[optimizer] = self._new_pace(optimizer)
+            if self.find_model and (model := self.find_model(optimizer)) is not None:
+                self.watch(model, None)
+            leader = next((other for other in self._paces.values() if other.named), None)
+            pace = self._paces[optimizer] = _Pace(leader=leader, leaders_count=leader.count if leader else 0)
         if (step := self._logged_step()) != pace.logged_step:
             pace.reach(step)
         pace.count += 1
+        if pace.count == 2 and pace.leader and pace.leader.count == pace.leaders_count + 1:
+            pace.missed = pace.leader.missed + pace.leaders_count - 1
         return pace
-
-    def _new_pace(self, optimizer: Any) -> _Pace:
-        """One that starts late on other layers joins the step under way, so that the totals cover all at once."""
-        if self.find_model and (model := self.find_model(optimizer)) is not None:
-            self.watch(model, None)
-        own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        for other in self._paces.values():
-            if other.named and own.isdisjoint(other.parameters):
-                return replace(other, count=other.count - 1, made=other.count - 1, parameters=[], named=[])
-        return _Pace()
 
     def _measure(self, optimizer: Any, pace: _Pace) -> None:
         import torch

@@ -160,7 +160,22 @@ def test_an_optimizer_that_starts_late_is_measured_with_the_other(tmp_path):
             expected[step] = plain_step(model, optimizers[: 1 + (step > 2)], step)["layers/grad_norm"]
             run.log({"loss": 1.0}, step)
     steps, totals = read_run(run.path).scalars("layers/grad_norm")
-    assert (steps, totals[1:]) == ([1, 5, 10], pytest.approx([expected[5], expected[10]], rel=1e-4))
+    assert (steps, totals[2:]) == ([1, 3, 5, 10], pytest.approx([expected[5], expected[10]], rel=1e-4))
+
+
+def test_a_generator_keeps_its_own_steps_beside_a_faster_critic(tmp_path):
+    model = nn.ModuleDict({name: nn.Linear(1, 1, bias=False) for name in ("critic", "generator")})
+    critic, generator = (torch.optim.SGD(each.parameters(), 0.01) for each in model.values())
+    with open_run(tmp_path) as run:
+        run.watch(model)
+        for step in range(1, 21):
+            for each in model.parameters():
+                each.grad = torch.full((1, 1), float(step))
+            for optimizer in (critic, critic, critic, generator):
+                optimizer.step()
+            if step % 10 == 0:
+                run.log({"loss": 1.0}, step)
+    assert read_run(run.path).scalars("layers/grad/generator.weight") == ([1, 10, 20], [1, 10, 20])
 
 
 def test_a_step_that_raises_costs_no_later_reading(tmp_path):
