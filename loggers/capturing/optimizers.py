@@ -189,12 +189,13 @@ def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def _is_wrapper(optimizer: Optimizer) -> bool:
-    """It leaves all its parameters to the optimizers that it holds or, as ZeRO does, to those of other ranks."""
+    """Those that it holds train all its parameters, float32 copies of them or, as in ZeRO, this rank's share."""
     if not (held := list(_inside(optimizer))):
         return False
-    theirs = {id(parameter) for each in held for parameter in _parameters(each)}
+    own = {id(each): each.numel() for each in _parameters(optimizer) if each.requires_grad}
+    theirs = {id(each): each.numel() for inner in held for each in _parameters(inner) if each.requires_grad}
     is_sharded = hasattr(optimizer, "consolidate_state_dict")
-    return is_sharded or theirs.issuperset(map(id, _parameters(optimizer)))
+    return is_sharded or own.keys() <= theirs.keys() or sum(own.values()) == sum(theirs.values())
 
 
 def _inside(optimizer: Optimizer) -> Iterator[Optimizer]:

@@ -133,7 +133,15 @@ class Wrapper(torch.optim.Optimizer):
         self.inner[0].step()
 
 
-@pytest.mark.parametrize("kind", [Subclass, Wrapper])
+class MasterWeights(Wrapper):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.inner = [
+            Subclass([nn.Parameter(each.clone()) for each in self.param_groups[0]["params"]], lr=lr)
+        ]
+
+
+@pytest.mark.parametrize("kind", [Subclass, Wrapper, MasterWeights])
 def test_nested_steps_count_once(capturing, kind):
     with capturing() as result:
         setup()  # so that the parent's `step` calls the hooks too
