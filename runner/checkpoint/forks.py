@@ -39,22 +39,24 @@ def _add_store(run: dict[str, Any], reference: str) -> None:
     run["signature"] = signature_of(places)
 
 
-def _parents_folders(state: dict[str, Any]) -> set[Path]:
-    """Where the parent's checkpoints lie. The one that was loaded may be a copy, or come from a store."""
-    if not (run := (state.get("recorder") or {}).get("run")):
-        return set()
-    origin = origin_in(run, "fork")
-    files = (
-        attempt.run_folder.work_dir / saved.path
-        for attempt in attempts_at(origin.places, origin.run)
-        for saved in find_events(Path(attempt.journal), Checkpoint)
-    )
+def _ancestors_folders(state: dict[str, Any]) -> set[Path]:
+    """Where their checkpoints lie. The one that was loaded may be a copy, or come from a store."""
+    run = (state.get("recorder") or {}).get("run")
+    origins, seen, files = [origin_in(run, "fork")] if run else [], set(), set()
+    while origins:
+        origin = origins.pop()
+        for attempt in attempts_at(origin.places, origin.run):
+            if attempt.uid not in seen:
+                seen.add(attempt.uid)
+                origins += [attempt.origin] if attempt.origin else []
+                saves = find_events(Path(attempt.journal), Checkpoint)
+                files |= {attempt.run_folder.work_dir / saved.path for saved in saves}
     return {file.parent.resolve() for file in files if os.path.exists(file)}
 
 
 def check_fork(runner: BaseRunner, checkpoint: Path, state: dict[str, Any]) -> None:
     hook: Any
-    taken = {checkpoint.parent, *_parents_folders(state)}
+    taken = {checkpoint.parent, *_ancestors_folders(state)}
     for hook in runner.hooks:
         if hasattr(hook, "checkpoint_folder") and getattr(hook, "save_best", True):
             check(

@@ -165,9 +165,10 @@ def test_a_fork_that_cannot_be_is_refused_and_changes_nothing(work_dir, length, 
     assert [run.last_step for run in read_runs([".", "store"])] == [20]
 
 
-@pytest.mark.parametrize("source", ["store://stable:10", "copy.pth"])
-def test_a_fork_from_a_copy_of_the_checkpoint_spares_its_parents_folder_too(source):
+@pytest.mark.parametrize("source", ["store://stable:10", "copy.pth", "child/iter_10.pth"])
+def test_a_fork_spares_its_ancestors_folders_wherever_its_checkpoint_lies(source):
     fit(build("stable"))
+    fit(build("child", max_iters=10), "stable/iter_5.pth", fork=True)
     shutil.copy("stable/iter_10.pth", "copy.pth")
     with pytest.raises(ArgumentError, match="work_dir of its own"):
         fit(build("stable"), source, fork=True)
