@@ -11,7 +11,8 @@ from loggers._util.direction import has_word
 Role = Literal["loss", "grad", "weight"]
 _MAX_LOSSES = 8
 _WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total", "loss_step", "loss_epoch")
-_ABOUT_A_LOSS = ("scale", "scaler", "weight", "coef", "lambda", "best", "min", "std", "var", "count", "nan")
+_ABOUT_A_LOSS: tuple[str, ...] = ("scale", "scaler", "lambda", "coef", "best", "min", "std", "nan")
+_ABOUT_A_LOSS += ("loss weight", "loss var", "loss count")  # but `count_loss` is a loss
 _NORMS: dict[Role, tuple[str, ...]] = {
     "grad": ("grad norm", "gradient norm", "gradnorm", "gnorm"),
     "weight": ("weight norm", "param norm", "parameter norm"),

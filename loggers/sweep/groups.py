@@ -23,7 +23,8 @@ _BOOKKEEPING = re.compile(
 )
 _SEED = re.compile(
     r"^(?!n(um)?[\W_]|numseed).*?(\b|_|(?-i:(?<=[a-z])(?=[SR])))(seeds?|random[\W_]?state)"
-    r"[\W_]?(everything|val(ue)?|idx?|index|no|num(ber)?|offset|data|init|model|split|\d+)?$",
+    r"[\W_]?(everything|val(ue)?|idx?|index|no|num(ber)?|offset|base|\d+"
+    r"|data|init|model|split|train|eval|test|env|torch|np|numpy|python)?$",
     re.IGNORECASE,
 )
 

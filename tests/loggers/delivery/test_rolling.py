@@ -234,7 +234,12 @@ def test_the_checkpoint_from_before_a_non_finite_loss_is_kept(policy, is_live):
 
 
 @pytest.mark.parametrize(
-    ("row", "healthy"), [({"losses/policy": math.nan}, 10), ({"total_loss": 1.0, "mask_loss": math.nan}, 30)]
+    ("row", "healthy"),
+    [
+        ({"losses/policy": math.nan}, 10),
+        ({"count_loss": math.nan}, 10),
+        ({"total_loss": 1.0, "mask_loss": math.nan}, 30),
+    ],
 )
 def test_a_checkpoint_is_broken_by_the_losses_that_alerts_watch(row, healthy):
     job = Job().train(10)
