@@ -88,7 +88,8 @@ class WandbStandIn(LoopbackServer):
             self.states[run_id] = "failed" if request["exitcode"] else "finished"
 
     def on_Viewer(self, variables):
-        return {"viewer": {"id": "1", "entity": "team", "username": "user", "teams": {"edges": []}}}
+        viewer = {"id": "1", "entity": "team", "username": "user", "email": None, "teams": {"edges": []}}
+        return {"viewer": viewer}
 
     on_ = on_Viewer  # an older SDK checks the key with a query that has no name
 
