@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from loggers.adapters.interception import around, never_raises
 from loggers.adapters.lazy_run import Job, LazyRun
+from loggers.adapters.script_steps import ScriptSteps
 from loggers.adapters.shared_folder import SharedFolder
 from loggers.backends.base import Backend
 from loggers.run import Run, StrPath
@@ -30,38 +30,6 @@ __all__ = ["HooklineTracker"]
 
 _STATE_FILE = "hookline.json"
 _started: weakref.WeakSet[HooklineTracker] = weakref.WeakSet()
-
-
-class _Steps:
-    """Follows the script's step numbers, and counts the optimizers' steps in between."""
-
-    def __init__(self, step: int = 0, updates: int = 0) -> None:
-        self.logged = step
-        """The step of the newest row."""
-        self._updates_then = self._earlier_updates = updates
-        self._counts: Counter[int] = Counter()
-
-    def count(self, optimizer: Any) -> None:
-        self._counts[id(optimizer)] += 1
-
-    @property
-    def updates(self) -> int:
-        """Since the run began. Of several optimizers, the one that steps least."""
-        return self._earlier_updates + min(self._counts.values(), default=0)
-
-    @property
-    def current(self) -> int:
-        return self.logged + max(0, self.updates - self._updates_then)
-
-    def place(self, step: int | None) -> int:
-        """Counting from 0 lags by one. What lags by more, such as an epoch, cannot order the LRs and checkpoints."""
-        try:
-            return self.current if step is None or step < self.updates - 1 else step
-        except TypeError:
-            return step or 0  # the run says what is wrong with it, and keeps the row
-
-    def move_to(self, step: int) -> None:
-        self.logged, self._updates_then = step, self.updates
 
 
 @never_raises
@@ -92,7 +60,7 @@ class HooklineTracker(GeneralTracker):
         self._is_evaluating = False
         self._saved = saved
         """What `load_state` has read, until training goes on from it."""
-        self._steps = _Steps(saved.get("step", 0), saved.get("updates", 0)) if saved else _Steps()
+        self._steps = ScriptSteps(saved.get("step", 0), saved.get("updates", 0)) if saved else ScriptSteps()
         self._watched = 0
 
     @property
@@ -116,16 +84,23 @@ class HooklineTracker(GeneralTracker):
         self._open()
         run, steps = self._lazy_run, self._steps
         if not run.is_training:
-            run.log(run.naming.evaluation(values, "val"), steps.place(step), "val")
+            knows_its_step = self._saved is not None and "run" in self._saved
+            run.log(
+                run.naming.evaluation(values, "val"), steps.place(None if knows_its_step else step), "val"
+            )
             return
         row = run.naming.tagged(values, "train")
-        if step is None and not steps.updates:
+        if step is None and not self._accelerator._optimizers:
             step = steps.logged + 1  # no optimizer gives the pace, so rows count on as in `Run.log`
         if (at := steps.place(step)) is not step and step is not None:
             row.setdefault("train/script_step", step)
         if row and all(tag.startswith(("val/", "test/")) for tag in row):
             run.log(row, at, "val")
         else:
+            if (
+                type(at) is int and at == steps.updates + 1
+            ):  # before its update, so the LRs are the earlier steps'
+                self._catch_up()
             run.log(row, at)
             steps.move_to(run.run.step)
 
@@ -173,6 +148,10 @@ class HooklineTracker(GeneralTracker):
             if self._steps.current - self._steps.logged >= MAX_UNLOGGED_STEPS // 10:
                 self._catch_up()
             self._steps.count(optimizer)
+
+    def _on_optimizer_stepped(self) -> None:
+        if (steps := self._steps).is_ahead and steps.updates == steps.logged and self._lazy_run.is_training:
+            self._lazy_run.log({}, steps.logged)
 
     def _on_before_save_state(self) -> None:
         self._shared_folder.wait()  # the accelerator may be about to delete that folder
@@ -270,7 +249,10 @@ def _backward(backward: Callable[..., None], accelerator: Accelerator, *args: An
 def _step(step: Callable[..., Any], optimizer: AcceleratedOptimizer, *args: Any, **kwargs: Any) -> Any:
     for tracker in _started:
         tracker._on_optimizer_step(optimizer)
-    return step(optimizer, *args, **kwargs)
+    result = step(optimizer, *args, **kwargs)
+    for tracker in _started:
+        tracker._on_optimizer_stepped()
+    return result
 
 
 @around(Accelerator, "save_state")

@@ -61,6 +61,62 @@ def test_rare_rows_are_placed_by_the_optimizers_steps_however_the_script_numbers
         assert curve("train/script_step") == {5: 0, 10: 1}
 
 
+def update(accelerator, model, optimizer, rate):
+    optimizer.param_groups[0]["lr"] = rate
+    accelerator.backward(model(torch.ones(2)).sum())
+    optimizer.step()
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_row_that_comes_before_its_update_shifts_nothing(every, caplog):
+    accelerator, model, optimizer, _ = prepare(HooklineTracker("work"))
+    accelerator.log({"parameters": 3})
+    for step in range(1, 8):
+        if step % every == 0:
+            accelerator.log({"loss": step}, step=step)
+        update(accelerator, model, optimizer, step / 100)
+    accelerator.save_state("state")
+    accelerator.end_training()
+    assert curve("learning_rate") == {step: step / 100 for step in range(1, 8)}
+    assert (checkpoints(), "hookline" in [each.name for each in caplog.records]) == ([("state", 7)], False)
+
+
+@pytest.mark.parametrize("counted", ["critic", "generator", None])
+def test_a_gans_steps_are_those_of_the_optimizer_that_the_script_counts(counted):
+    accelerator, model, critic, _ = prepare(HooklineTracker("work"))
+    other = torch.nn.Linear(2, 1)
+    other, generator = accelerator.prepare(other, torch.optim.SGD(other.parameters(), 0.1))
+    stride = 2 if counted == "generator" else 1
+    for count in range(1, 17):
+        update(accelerator, model, critic, count / 100)
+        if count % 2 == 0:
+            update(accelerator, other, generator, 0.1)
+        if count % 6 == 0:
+            accelerator.log({"loss": count}, step=counted and count // stride)
+    accelerator.save_state("state")
+    accelerator.end_training()
+    assert curve("learning_rate/optimizer_1") == {it // stride: it / 100 for it in range(stride, 17, stride)}
+    assert (curve("train/loss"), checkpoints()) == (
+        {6 // stride: 6, 12 // stride: 12},
+        [("state", 16 // stride)],
+    )
+
+
+def test_a_second_phase_goes_on_counting_and_a_reloaded_state_is_scored_at_its_own_step():
+    accelerator, model, first, _ = prepare(HooklineTracker("work"))
+    second = accelerator.prepare(torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(1, 13):
+        update(accelerator, model, first if step <= 4 else second, 0.01)
+        if step % 3 == 0:
+            accelerator.log({"loss": step}, step=step)
+        if step == 11:
+            accelerator.save_state("state")
+    accelerator.load_state("state")
+    accelerator.log({"test_acc": 0.5}, step=12)
+    accelerator.end_training()
+    assert (checkpoints(), curve("test/acc")) == ([("state", 11)], {11: 0.5})
+
+
 def test_load_state_continues_the_run_and_supersedes_its_tail():
     first = train(HooklineTracker("work"), steps=7)
     second = train(HooklineTracker("work"), resume=("states/step_4", 4))
