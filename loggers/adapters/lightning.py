@@ -9,6 +9,8 @@ from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from loggers.adapters.interception import never_raises
 from loggers.adapters.lazy_run import Job, LazyRun
 from loggers.adapters.lightning_packages import classes_named
@@ -53,6 +55,9 @@ class HooklineCallback(Callback):
         self._has_stepped = False
         self._is_in_evaluation_batches = False
         self._step_values: dict[str, Tensor] = {}
+        self._is_in_batch = self._is_ending_epoch = False
+        self._direct: dict[str, Any] = {}
+        """What `training_step` has given to the logger itself. It joins the row of the step under way."""
         self._sums: dict[str, tuple[Tensor, int]] = {}
         self._requeue_checkpoint: tuple[str, int] | None = None
         self._error: BaseException | None = None
@@ -99,9 +104,10 @@ class HooklineCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._finish_step(trainer)
-        self._has_stepped = False
+        self._is_in_batch, self._has_stepped, self._is_ending_epoch = True, False, False
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._is_in_batch = False
         self._has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
         names = self._gather(trainer)
         if self._has_stepped:
@@ -110,7 +116,7 @@ class HooklineCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish_step(trainer)
-        self._has_stepped = False
+        self._has_stepped, self._is_ending_epoch = False, True
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._lazy_run.note_weights(pl_module, trainer.global_step)
@@ -160,19 +166,25 @@ class HooklineCallback(Callback):
         """
         if not trainer.is_global_zero:
             return []
-        values, known = trainer.fit_loop.epoch_loop._results.metrics(on_step=True)["log"], self._step_values
+        results = trainer.fit_loop.epoch_loop._results
+        values, known = results.metrics(on_step=True)["log"], self._step_values
         # Lightning repeats a value until it is logged again. We keep the old tensor, so a new one lies elsewhere.
         fresh = {k: v for k, v in values.items() if k not in known or v.data_ptr() != known[k].data_ptr()}
         known.update(fresh)
         for name, value in fresh.items():
             total, count = self._sums.get(name, (None, 0))
-            self._sums[name] = value if total is None else total + value.detach(), count + 1
+            if total is None:
+                self._sums[name] = value, 1
+            elif reduce := _own_reduction(results, name):
+                self._sums[name] = reduce(torch.stack([total, value.detach()])), 1
+            else:
+                self._sums[name] = total + value.detach(), count + 1
         return list(fresh)
 
     def _log_means(self, trainer: Trainer, names: list[str]) -> None:
         sums = {name: self._sums.pop(name) for name in names}
         means = {name: total if count == 1 else total / count for name, (total, count) in sums.items()}
-        row = self._lazy_run.naming.tagged(means, "train")
+        row, self._direct = self._lazy_run.naming.tagged(self._direct | means, "train"), {}
         self._lazy_run.log(row, self._step, epoch=trainer.current_epoch + 1)
 
     def _finish_step(self, trainer: Trainer) -> None:
@@ -182,9 +194,18 @@ class HooklineCallback(Callback):
             self._log_means(trainer, list(self._sums))
 
     def _log_others(self, trainer: Trainer, metrics: Mapping[str, Any]) -> None:
+        values, naming = {k: v for k, v in metrics.items() if k != "epoch"}, self._lazy_run.naming
+        caller = trainer.lightning_module._current_fx_name  # which an exception leaves behind
+        if self._is_in_batch and caller == "training_step":
+            self._direct |= values  # this may be the optimizer's closure, while `global_step` has yet to rise
+            return
+        if self._is_in_evaluation_batches and caller in ("validation_step", "test_step"):
+            for name in values:
+                self._lazy_run.drops.note(
+                    str(name), f"{name!r} was left out, as it is about one batch of {caller}. Use `self.log`."
+                )
         if trainer.sanity_checking or self._is_in_evaluation_batches:
             return
-        values, naming = {k: v for k, v in metrics.items() if k != "epoch"}, self._lazy_run.naming
         if trainer.state.fn != "fit":
             mode = "test" if trainer.state.fn == "test" else "val"
             self._lazy_run.log(naming.evaluation(values, mode), self._step, mode)
@@ -192,7 +213,9 @@ class HooklineCallback(Callback):
         mode = "val" if trainer.validating else "train"
         if mode == "train":
             self._finish_step(trainer)
-            values = {k: v for k, v in values.items() if k not in self._step_values}
+            of_steps = self._step_values.keys() & values.keys()
+            of_epoch = {f"{name}_epoch": values[name] for name in of_steps} if self._is_ending_epoch else {}
+            values = {k: v for k, v in values.items() if k not in of_steps} | of_epoch
         if values:
             self._lazy_run.log(
                 naming.tagged(values, mode), trainer.global_step, mode, trainer.current_epoch + 1
@@ -277,6 +300,12 @@ class _Listener(Logger):
             return
         self._trainer.loggers = [each for each in self._trainer.loggers if each is not self]
         self._callback._close()
+
+
+def _own_reduction(results: Any, name: str) -> Any:
+    """The `reduce_fx` that `self.log` was given for this value, unless it is the mean."""
+    metas = (each.meta for _, each in results.valid_items() if each.meta.forked_name(on_step=True) == name)
+    return next((meta.reduce_fx for meta in metas if not meta.is_mean_reduction), None)
 
 
 def _hyperparameters(trainer: Trainer) -> dict[str, Any]:

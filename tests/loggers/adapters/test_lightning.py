@@ -313,6 +313,28 @@ def test_each_way_of_logging_lands_once_at_its_step(log_every_n_steps, caplog):
     assert "hookline" not in [each.name for each in caplog.records]
 
 
+def test_direct_calls_reductions_and_an_epochs_namesake_are_kept(caplog):
+    class Habits(Model):
+        def training_step(self, batch, batch_idx):
+            self.logger.log_metrics({"direct": self.global_step + 1}, step=self.global_step)
+            self.log("tokens", 100.0 * (batch_idx + 1), reduce_fx="max")
+            self.log("acc", 0.25)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.logger.log_metrics({"fid": 1.0})
+
+        def on_train_epoch_end(self):
+            self.log("acc", 0.75)
+
+    trainer(HooklineCallback("work"), max_epochs=1, accumulate_grad_batches=2).fit(model := Habits())
+    record = read_run("work")
+    assert curve(record, "momentum") == {step: row["momentum"] for step, row in model.used.items()}
+    assert (curve(record, "train/direct"), curve(record, "train/tokens")) == ({1: 1, 2: 2}, {1: 200, 2: 400})
+    assert (curve(record, "train/acc"), curve(record, "train/acc_epoch")) == ({1: 0.25, 2: 0.25}, {2: 0.75})
+    assert [(each.key, each.count) for each in record.dropped] == [("fid", 2 + 4)]  # with the sanity check
+
+
 def test_two_optimizers_get_a_curve_each():
     class Adversarial(Model):
         automatic_optimization = False
