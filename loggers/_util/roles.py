@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from loggers._util import layer_tags
@@ -10,6 +10,8 @@ from loggers._util.direction import has_word
 
 Role = Literal["loss", "grad", "weight"]
 _MAX_LOSSES = 8
+OBJECTIVES = ("nll", "ce", "xent", "cross_entropy", "bce", "mse")
+"""Names for a loss that lack the word."""
 _WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total", "loss_step", "loss_epoch")
 _ABOUT_A_LOSS: tuple[str, ...] = ("scale", "scaler", "lambda", "coef", "best", "min", "std", "nan")
 _ABOUT_A_LOSS += ("loss weight", "loss var", "loss count")  # but `count_loss` is a loss
@@ -19,9 +21,11 @@ _NORMS: dict[Role, tuple[str, ...]] = {
 }
 
 
-def losses_in(names: Iterable[str]) -> list[str]:
+def losses_in(names: Collection[str]) -> list[str]:
     """The whole loss or, if there is none, its parts."""
     named = [name for name in names if "loss" in name.lower()]
+    if not named:
+        return [name for name in names if name.lower() in OBJECTIVES]
     return [name for name in named if name.lower() in _WHOLE_LOSS] or [
         name
         for name in named[:100]

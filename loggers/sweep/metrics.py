@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from loggers._util.direction import is_lower_better
+from loggers._util.roles import OBJECTIVES
 from loggers.record import RunRecord
 
 SCHEDULES = {"learning_rate": "Learning rate", "momentum": "Momentum"}
@@ -38,8 +39,9 @@ def lower_is_better(tag: str) -> bool:
 
 
 def main_loss(tags: Iterable[str]) -> str | None:
-    losses = (tag for tag in tags if tag.startswith("train/") and "loss" in tag.lower())
-    losses = (tag for tag in losses if not _NOT_A_LOSS.search(tag.lower()))
+    trained = [tag for tag in tags if tag.startswith("train/")]
+    losses = [tag for tag in trained if "loss" in tag.lower() and not _NOT_A_LOSS.search(tag.lower())]
+    losses = losses or [tag for tag in trained if tag.removeprefix("train/").lower() in OBJECTIVES]
     return min(losses, key=lambda tag: (tag.startswith(_FALLBACK_LOSS), len(tag), tag), default=None)
 
 

@@ -104,6 +104,8 @@ def identity(value: Any) -> tuple[Any, ...]:
     if value is None:
         return (3,)
     if (number := as_number(value)) is not None:
+        if isinstance(value, float) and not value.is_integer():
+            number = float(f"{value:.12g}")  # as it is shown, so that 0.1 + 0.2 is 0.3
         return (0, value if isinstance(value, int) else number)
     if isinstance(value, str):
         return (1, natural(value) if len(value) < 200 else ((value,), ""))

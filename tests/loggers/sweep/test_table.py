@@ -6,6 +6,7 @@ import math
 import pandas as pd
 import pytest
 
+from loggers import Run
 from loggers.errors import ArgumentError
 from loggers.events import Config
 from loggers.record import read_runs
@@ -52,6 +53,14 @@ def test_the_user_says_which_way_is_better(sweep):
     assert [row.label for row in usual.rows] == [row.label for row in reversed(contrary.rows)]
     best = compare_runs(sweep, metrics="loss", better={"loss": "high"}, value="best").rows[0]
     assert best.cells["train/loss"].mean == journal_frame(sweep).loss.max()
+
+
+def test_a_loss_under_another_name_diverges_too_and_rounding_parts_no_group():
+    for seed, (decay, mse) in enumerate([(0.3, 1.0), (0.1 + 0.2, 3.0), (0.3, math.nan)]):
+        with Run(f"work/{seed}", [], config={"decay": decay}, provenance=False) as run:
+            run.log({"mse": mse, "val/acc": seed}, 1)
+    [group] = compare_runs("work", group_by="decay").rows
+    assert (group.cells["val/acc"].mean, group.notes) == (0.5, ["2 diverged at step 1 (not in the mean)"])
 
 
 def test_a_run_that_diverged_or_died_is_named_and_stays_out_of_the_mean():
