@@ -73,7 +73,7 @@ class ArtifactStandIn(WandbStandIn):
                 "uploadHeaders": [],
                 "artifact": {"id": file["artifactID"]},
             }
-            for file in variables["input"]["artifactFiles"]
+            for file in variables.get("input", variables)["artifactFiles"]  # an older SDK has no `input`
         ]
         return {"createArtifactFiles": {"files": {"edges": [{"node": node} for node in nodes]}}}
 

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -72,5 +73,7 @@ def test_wandb_online(monkeypatch):
         command = [sys.executable, "-m", "hookline", "pull", "work", "-o", "out/last.pth"]
         failed = subprocess.run(command, capture_output=True, text=True)
         assert failed.returncode == 1
-        assert "digest mismatch" in failed.stderr.lower()
+        assert re.search(
+            "digest mismatch|download is damaged", failed.stderr.lower()
+        )  # the SDK's check, or ours
         assert Path("out/last.pth").read_bytes() == WEIGHTS
