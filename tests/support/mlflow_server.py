@@ -64,13 +64,17 @@ class MlflowServer:
 
 
 class FaultyProxy(LoopbackServer):
-    """`fault` is None, "down", "frozen", "slow" or an HTTP status. Each of `lose_reply_to` is served, unanswered."""
+    """`fault` is None, "down", "frozen", "slow" or an HTTP status. Each of `lose_reply_to` is served, unanswered.
+
+    `hold` has, by the end of a path, a function that is called before the next such request is served.
+    """
 
     def __init__(self, server, fault=None):
         super().__init__()
         self.server = server
         self.fault = fault
         self.lose_reply_to = []
+        self.hold = {}
         self.faults_served = 0
         self.authorizations = []
         self._closed = threading.Event()
@@ -87,6 +91,8 @@ class FaultyProxy(LoopbackServer):
             return fault, {}, b"injected fault"
         if fault == "slow":
             time.sleep(0.5)
+        if held := next((ending for ending in self.hold if path.endswith(ending)), None):
+            self.hold.pop(held)()
         forwarded = {name: value for name, value in headers.items() if name.lower() != "accept-encoding"}
         reply = self.server.request(method, path, forwarded, body)
         if lost := next((ending for ending in self.lose_reply_to if path.endswith(ending)), None):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import random
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from loggers._util.notices import describe
 from loggers.backends.base import Context
 from loggers.backends.mlflow.database import database_file, taking_turns
-from loggers.backends.mlflow.errors import code_of
+from loggers.backends.mlflow.errors import code_of, kind_of
 from loggers.errors import BlockedError
 
 if TYPE_CHECKING:
@@ -61,13 +64,14 @@ def find_or_create_run(client: Any, backend: MlflowBackend, context: Context) ->
         if (run := _run_or_none(client, known)) and run.data.tags.get(ID_TAG) == context.run_id:
             return run
         context.notify(f"this server has no run {known}, so the rest goes to a new one")
-    # The trainer and its guests may all get here at once, and MLflow has no key that would keep twins out.
+    # The trainer and its guests may all get here at once. The lock is for those on this machine.
     with taking_turns(str(backend.tracking_uri)):
         launched = client.get_run(backend.launched_run_id) if backend.launched_run_id else None
         experiment = launched.info.experiment_id if launched else _find_or_create_experiment(client, backend)
         found = runs_tagged(client, ID_TAG, context.run_id, [experiment])
         if found := found or (context.attempt > 1 and runs_tagged(client, ID_TAG, context.run_id)) or []:
-            return fullest(found)
+            own = [run for run in found if _is_own(run, context)]  # the reply to our request was lost
+            return _settle(client, fullest(own), context) if own else fullest(found)
         # MLflow too gives `MLFLOW_RUN_ID` to the first run of a process alone.
         if launched and ID_TAG not in launched.data.tags and not context.is_guest:
             client.set_tag(launched.info.run_id, ID_TAG, context.run_id, synchronous=True)
@@ -76,7 +80,33 @@ def find_or_create_run(client: Any, backend: MlflowBackend, context: Context) ->
         context.save_state()
         # The parent is named at once: from then on, it keeps the checkpoint that this run starts from.
         tags = {ID_TAG: context.run_id} | parent_tags(context)
-        return client.create_run(experiment, int(context.started * 1000), tags, context.name)
+        created = client.create_run(experiment, _start_time(context), tags, context.name)
+        return _settle(client, created, context)
+
+
+def _start_time(context: Context) -> int:
+    return int(context.started * 1000)
+
+
+def _is_own(run: Any, context: Context) -> bool:
+    """Whether this writer created it."""
+    return bool(context.state.get("creations")) and run.info.start_time == _start_time(context)
+
+
+def _settle(client: Any, own: Any, context: Context) -> Any:
+    """MLflow has no key that keeps twins out, so whoever finds one after creating a run gives way to it."""
+
+    def rivals() -> list[Any]:
+        found = runs_tagged(client, ID_TAG, context.run_id, [own.info.experiment_id])
+        return [run for run in found if run.info.run_id != own.info.run_id and not _is_own(run, context)]
+
+    while not own.data.metrics and rivals():
+        _delete_twin(client, own, context)
+        time.sleep(random.SystemRandom().random())  # if both have given way, one comes back first
+        if others := rivals():
+            return fullest(others)
+        client.restore_run(own.info.run_id)
+    return own
 
 
 def parent_tags(context: Context) -> dict[str, str]:
@@ -85,10 +115,21 @@ def parent_tags(context: Context) -> dict[str, str]:
 
 def delete_empty_twins(client: Any, run_id: str, context: Context) -> None:
     """A request that timed out may still have created a run, after we had looked for one."""
-    if context.state.get("creations", 0) > 1:
+    if context.state.get("creations"):
         for twin in runs_tagged(client, ID_TAG, context.run_id, [client.get_run(run_id).info.experiment_id]):
-            if twin.info.run_id != run_id and not twin.data.metrics:
-                client.delete_run(twin.info.run_id)
+            if twin.info.run_id != run_id and _is_own(twin, context) and not twin.data.metrics:
+                _delete_twin(client, twin, context)
+
+
+def _delete_twin(client: Any, twin: Any, context: Context) -> None:
+    try:
+        client.delete_run(twin.info.run_id)
+    except Exception as error:
+        if kind_of(error) != "user":
+            raise
+        context.notify(
+            f"run {twin.info.run_id} is an empty twin and could not be deleted ({describe(error)})"
+        )
 
 
 def _run_or_none(client: Any, run_id: str) -> Any:

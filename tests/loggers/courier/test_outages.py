@@ -1,11 +1,12 @@
 """A courier's worker, as a thread of the test, against a real MLflow server behind a proxy that injects faults."""
 
 import contextlib
+import errno
 import threading
 
 import pytest
 
-from loggers import MlflowBackend, Run
+from loggers import MlflowBackend, Run, attach
 from loggers.courier.supervisor import assignment_for
 from loggers.courier.worker import Worker
 from loggers.journal.folder import RunFolder
@@ -80,3 +81,60 @@ def test_a_lost_reply_doubles_nothing(proxy):
     assert proxy.lose_reply_to == []
     assert len(proxy.authorizations) < 40  # one for each request
     assert_each_point_once(run, proxy)
+
+
+def score(run, url):
+    """Another address of the server stands for another machine: no lock is shared with the trainer."""
+    with attach(run.path, [MlflowBackend(tracking_uri=url)]) as side:
+        side.log({"score": 0.5}, 5, mode="val")
+
+
+def assert_one_run_with_the_score(run, proxy):
+    assert_each_point_once(run, proxy)
+    (stored,) = mlflow_runs(proxy.server.client(), run.id)
+    assert stored.data.metrics["val/score"] == 0.5
+
+
+def overtaken_by_a_guest(proxy):
+    """Returns the run and its worker's messages."""
+    asked, overtaken, run = threading.Event(), threading.Event(), Run("w", [])
+    proxy.hold["runs/create"] = lambda: (asked.set(), overtaken.wait(60))
+    log(run, 20)
+    with delivering(run, proxy) as (_, messages):
+        assert asked.wait(60)
+        score(run, proxy.server.url)
+        overtaken.set()
+    return run, messages
+
+
+@pytest.mark.parametrize("lost", [[], ["runs/create"]])
+def test_a_guest_that_overtakes_the_creation_of_the_run_shares_it(proxy, lost):
+    proxy.lose_reply_to = [*lost]
+    run, _ = overtaken_by_a_guest(proxy)
+    assert_one_run_with_the_score(run, proxy)
+
+
+def test_a_twin_that_may_not_be_deleted_is_named_and_stays_empty(proxy, mocker):
+    mocker.patch("mlflow.MlflowClient.delete_run", side_effect=PermissionError(errno.EACCES, "no"))
+    run, messages = overtaken_by_a_guest(proxy)
+    empty, full = sorted(mlflow_runs(proxy.server.client(), run.id), key=lambda each: len(each.data.metrics))
+    assert (empty.data.metrics, full.data.metrics) == ({}, {"train/loss": 20, "val/score": 0.5})
+    assert full.info.status == "FINISHED"
+    assert sum(empty.info.run_id in each for each in messages) == 1
+
+
+def test_two_that_create_the_run_in_lockstep_end_with_one(proxy):
+    run, together = Run("w", []), threading.Barrier(2, timeout=60)
+    log(run, 20)
+    with FaultyProxy(proxy.server) as other:
+        for each in (proxy, other):
+
+            def create(each=each):
+                each.hold["runs/search"] = together.wait
+                together.wait()
+
+            each.hold |= {"runs/create": create, "runs/delete": together.wait}
+        with delivering(run, proxy):
+            score(run, other.url)
+    assert_one_run_with_the_score(run, proxy)
+    assert proxy.hold == other.hold == {}
