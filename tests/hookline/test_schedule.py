@@ -199,7 +199,7 @@ BOMB = "a0: &a0 [0, 0]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("x.yaml", "\n_base_: x.yaml", "line 2: its _base_, x.yaml, leads back"),
         ("x.yaml", "_base_: gone.yaml", "gone.yaml, does not exist"),
         ("x.yaml", "_base_: a.py", "since reading that runs it"),
-        ("x.json", '{"a": 1,\n}', "x.json, line 2"),
+        ("x.json", '{"a": 1,\n"b": 2,}', "x.json, line 2"),
         ("x.json", '{"a": 1,\n"a": 2}', "line 2: 'a' is given twice"),
         ("x.toml", "a = 1\nb = ?\n", "x.toml, line 2"),
         ("x.py", "a = 1\nb = (", "x.py, line 2"),
