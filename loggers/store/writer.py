@@ -81,6 +81,8 @@ class AttemptWriter:
     def write(self, events: Sequence[Event]) -> None:
         if not self._tail_is_known:
             self._find_tail()
+        if self._attempt.is_guest:
+            self._save_lineage(events)
         if new := [self._store_file_of(event) for event in events if event.seq > self._seq]:
             self._tail_is_known = False  # a write that fails may have been stored all the same
             lines = b"".join(map(self._packer.encode, new))
@@ -91,6 +93,16 @@ class AttemptWriter:
             self._tail_is_known = True
         with self._rewriting:
             self._add_to_summary(events)
+
+    def _save_lineage(self, events: Sequence[Event]) -> None:
+        """Before the records: should the node die between the two, a guest's rows would never be superseded."""
+        with self._rewriting:
+            attempt = msgspec.structs.replace(self._attempt)
+            for event in events:
+                _note_lineage(attempt, event)
+            if not attempt.is_guest:
+                self._files.write(attempt.path, layout.encode(attempt))
+                self._attempt = attempt
 
     def _add_to_summary(self, events: Sequence[Event]) -> None:
         # A copy, since after a failure the same events must count as new.
@@ -224,14 +236,18 @@ def _values_at(attempt: Attempt, step: int) -> dict[str, float]:
     return {tag: value for tag, (at, value) in newest if at == step and not tag.startswith("system/")}
 
 
+def _note_lineage(attempt: Attempt, event: Event) -> None:
+    if isinstance(event, Resume):
+        attempt.resumed_step, attempt.parent, attempt.branches = event.step, event.parent, event.branches
+        attempt.is_guest &= attempt.origin is None
+    elif attempt.origin is None and (is_training_row(event) or isinstance(event, Checkpoint)):
+        attempt.is_guest = False  # a journal in format 1 has its `resume` whether or not training follows
+
+
 def _summarize(attempt: Attempt, event: Event) -> None:
     attempt.seq, attempt.updated = event.seq, max(attempt.updated, event.time)
-    if attempt.origin is None and (is_training_row(event) or isinstance(event, Checkpoint)):
-        attempt.is_guest = False  # a journal in format 1 has its `resume` whether or not training follows
+    _note_lineage(attempt, event)
     match event:
-        case Resume():
-            attempt.resumed_step, attempt.parent, attempt.branches = event.step, event.parent, event.branches
-            attempt.is_guest &= attempt.origin is None
         case Dropped():
             attempt.dropped = Dropped.totals([*attempt.dropped, event])
         case Alert() if all(each.seq != event.seq for each in attempt.alerts):

@@ -1,3 +1,4 @@
+import contextlib
 import math
 import shutil
 import tempfile
@@ -99,6 +100,26 @@ def test_a_write_that_was_stored_though_it_failed_is_not_doubled(mocker):
     run.backend.write(rows)
     assert (mirrored().path / "attempt-001.jsonl").read_text().count('"scalars"') == 4
     assert Store("store").run("run-a").last_step == 3
+
+
+@pytest.mark.parametrize("writes", range(3))
+def test_a_node_lost_inside_its_first_batch_leaves_no_points_in_the_next_resume(writes, mocker):
+    StoreRun("store").losses(range(1, 6), value=lambda step: 1)
+    lost, write, budget = StoreRun("store", attempt=2), FolderFiles.write, iter(range(writes))
+
+    def write_until_lost(*arguments):
+        if next(budget, None) is None:
+            raise SystemExit
+        write(*arguments)
+
+    mocker.patch.object(FolderFiles, "write", write_until_lost)
+    with contextlib.suppress(SystemExit):
+        lost.write(Resume(step=5, parent=1), Scalars(mode="train", step=8, values={"loss": 2}))
+    mocker.stopall()
+    elsewhere = StoreRun("store", attempt=2)
+    elsewhere.write(Resume(step=4, parent=1))
+    elsewhere.losses([5, 6], value=lambda step: 3)
+    assert mirrored().scalars("train/loss")[1] == [1, 1, 1, 1, 3, 3]
 
 
 def test_two_machines_that_resume_one_checkpoint_share_an_attempt_number():
