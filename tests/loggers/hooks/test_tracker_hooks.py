@@ -23,6 +23,7 @@ from runner import (
     WandbLoggerHook,
 )
 from tests.support.counting import Counting, Scored, make_runner
+from tests.support.loopback import wait_until
 from tests.support.readback import (
     mlflow_points,
     mlflow_runs,
@@ -161,7 +162,8 @@ def test_the_users_wandb_run_is_shared_and_left_open(client):
         fit(make_runner(WandbLoggerHook(), max_epochs=1))
         assert wandb.run is mine
         mine.log({"after": 1})
-    assert {"train/loss", "val/loss", "after"} <= wandb_points(".").keys()
+    wait_until(lambda: "after" in wandb_points("."), "the file, which an older SDK writes after `finish`")
+    assert {"train/loss", "val/loss"} <= wandb_points(".").keys()
     assert len(list(Path().rglob("*.wandb"))) == 1
 
 
