@@ -147,9 +147,9 @@ def _checked(origin: Origin) -> Origin:
 
 def find_in_stores(origin: Origin, *, buckets: bool) -> tuple[str, History[Attempt], Attempt] | None:
     """The first of the origin's stores, or the default one, that has its attempt: the URL, the run and that attempt."""
-    from loggers.store.store import DEFAULT_STORE, STORE_VARIABLE, Store, is_store
+    from loggers.store.store import Store, default_store, is_store
 
-    for place in (*origin.places, os.path.expanduser(os.environ.get(STORE_VARIABLE) or DEFAULT_STORE)):
+    for place in (*origin.places, default_store()):
         if (os.path.isdir(place) or (buckets and "://" in place)) and is_store(place):
             store = Store(place)
             if attempt := (history := History(store.attempts(origin.run))).at(origin):

@@ -29,9 +29,14 @@ class StoreNotFoundError(RunNotFoundError):
     """A path or URL leads to no store."""
 
 
+def default_store() -> str:
+    """Not checked, so that a caller who only looks for a folder needs no bucket's package."""
+    return os.path.expanduser(os.environ.get(STORE_VARIABLE) or DEFAULT_STORE)
+
+
 def store_url(url: str | os.PathLike[str] | None = None) -> str:
     """`url`, else `HOOKLINE_STORE`, else ./hookline-store; a path is made absolute."""
-    return normalize_url((os.environ.get(STORE_VARIABLE) or DEFAULT_STORE) if url is None else url)
+    return normalize_url(default_store() if url is None else url)
 
 
 def is_store(path_or_url: str | os.PathLike[str]) -> bool:
