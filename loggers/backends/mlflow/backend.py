@@ -82,7 +82,7 @@ class MlflowBackend(Backend, kw_only=True):
                 client.update_run(self._run.id, "RUNNING")
 
     def _begin(self, run: RunHandle, found: Any, context: Context) -> None:
-        self._run, self._context, self._state = run, context, context.state
+        self._run, self._found, self._context, self._state = run, found, context, context.state
         self._state.update(run_id=str(run.id), run=context.run_id)
         self._texts = Texts(run, context)
         self._metrics = Metrics(run, context, list(found.data.metrics))
@@ -143,7 +143,7 @@ class MlflowBackend(Backend, kw_only=True):
     def _end_run(self, status: Status) -> None:
         if not self.run_id:
             self._description.terminate(status, self._state.get("time", self._context.started))
-        delete_empty_twins(self._run.client, self._run.id, self._context)
+        delete_empty_twins(self._run.client, self._found, self._context)
 
     def _metrics_of(self, row: Scalars) -> dict[str, float]:
         tags = row.by_tag()

@@ -113,11 +113,11 @@ def parent_tags(context: Context) -> dict[str, str]:
     return {PARENT_TAG: context.parent[0], PARENT_STEP_TAG: str(context.parent[1])} if context.parent else {}
 
 
-def delete_empty_twins(client: Any, run_id: str, context: Context) -> None:
+def delete_empty_twins(client: Any, run: Any, context: Context) -> None:
     """A request that timed out may still have created a run, after we had looked for one."""
-    if context.state.get("creations"):
-        for twin in runs_tagged(client, ID_TAG, context.run_id, [client.get_run(run_id).info.experiment_id]):
-            if twin.info.run_id != run_id and _is_own(twin, context) and not twin.data.metrics:
+    if context.state.get("creations", 0) > (1 if _is_own(run, context) else 0):
+        for twin in runs_tagged(client, ID_TAG, context.run_id, [run.info.experiment_id]):
+            if twin.info.run_id != run.info.run_id and _is_own(twin, context) and not twin.data.metrics:
                 _delete_twin(client, twin, context)
 
 
