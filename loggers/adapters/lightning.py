@@ -171,11 +171,12 @@ class HooklineCallback(Callback):
         # Lightning repeats a value until it is logged again. We keep the old tensor, so a new one lies elsewhere.
         fresh = {k: v for k, v in values.items() if k not in known or v.data_ptr() != known[k].data_ptr()}
         known.update(fresh)
+        reductions = _own_reductions(results) if self._sums else {}
         for name, value in fresh.items():
             total, count = self._sums.get(name, (None, 0))
             if total is None:
                 self._sums[name] = value, 1
-            elif reduce := _own_reduction(results, name):
+            elif reduce := reductions.get(name):
                 self._sums[name] = reduce(torch.stack([total, value.detach()])), 1
             else:
                 self._sums[name] = total + value.detach(), count + 1
@@ -302,10 +303,10 @@ class _Listener(Logger):
         self._callback._close()
 
 
-def _own_reduction(results: Any, name: str) -> Any:
-    """The `reduce_fx` that `self.log` was given for this value, unless it is the mean."""
-    metas = (each.meta for _, each in results.valid_items() if each.meta.forked_name(on_step=True) == name)
-    return next((meta.reduce_fx for meta in metas if not meta.is_mean_reduction), None)
+def _own_reductions(results: Any) -> dict[str, Any]:
+    """By name, each `reduce_fx` that `self.log` was given, but for the mean."""
+    metas = (each.meta for _, each in results.valid_items())
+    return {meta.forked_name(on_step=True): meta.reduce_fx for meta in metas if not meta.is_mean_reduction}
 
 
 def _hyperparameters(trainer: Trainer) -> dict[str, Any]:
