@@ -97,9 +97,8 @@ class HooklineTracker(GeneralTracker):
         if row and all(tag.startswith(("val/", "test/")) for tag in row):
             run.log(row, at, "val")
         else:
-            if (
-                type(at) is int and at == steps.updates + 1
-            ):  # before its update, so the LRs are the earlier steps'
+            # Before its update, so the LRs are the earlier steps'.
+            if type(at) is int and at == steps.updates + 1:
                 self._catch_up()
             run.log(row, at)
             steps.move_to(run.run.step)
