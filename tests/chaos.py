@@ -72,7 +72,7 @@ class Round:
             "store": {"store": self.store},
         }
         self.expected, self.siblings, self.forks, self.attached = {}, [], [], []
-        self.tally = Counter()
+        self.tally, self.statuses = Counter(), []
 
     def healthy_backends(self):
         return [StoreBackend(store=self.store), MlflowBackend(tracking_uri=self.server.url)]
@@ -93,6 +93,7 @@ class Round:
                 self.strike(trainer, self.random.choice(FAULTS))
             self.ending = self.random.choice(LAST_ENDINGS if attempt == attempts else ENDINGS)
             self.end(trainer)
+            self.statuses.append(STATUS.get(self.ending, "KILLED"))
             self.siblings.append((sibling, trainer))
             self.expected = {step: value for step, value in self.expected.items() if step <= first}
             self.expected |= {step: 100 * step + attempt for step in trainer.steps}
@@ -189,9 +190,10 @@ class Round:
         (mlflow_run,) = mlflow_runs(self.client, self.run_id)
         attempts = {value - 100 * step for step, value in self.in_mlflow(self.run_id)}
         if self.ending == "lose node" and len(self.siblings) not in attempts:
-            self.tally["lost before its first delivery"] += 1  # so the status may be the attempt's before
+            self.tally["lost before its first delivery"] += 1
+            assert mlflow_run.info.status in self.statuses  # an earlier attempt's may stand
         else:
-            assert mlflow_run.info.status == STATUS.get(self.ending, "KILLED")
+            assert mlflow_run.info.status == self.statuses[-1]
         if self.ending == "lose node":
             self.check_what_arrived()
         else:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import optuna
 import pytest
+import transformers
 from transformers import TrainingArguments
 
 from loggers import StoreBackend, pull_checkpoint, read_run
@@ -144,8 +145,8 @@ def test_a_folder_is_stored_with_the_part_of_a_slow_rank(ended_processes, work_d
 def test_of_two_ranks_only_the_first_writes(ended_processes):
     record = read_run(ended_processes / "ranks")
     assert [run.attempts() for run in find_runs(ended_processes / "ranks")] == [[1]]
-    saved = {each.step for each in record.checkpoints}  # Transformers 4.47 saves the last step twice
-    assert (record.status, saved) == ("finished", {2, 4, 6})
+    again = [6] if transformers.__version__.startswith("4.47.") else []  # it saves the last step twice
+    assert (record.status, [each.step for each in record.checkpoints]) == ("finished", [2, 4, 6, *again])
     assert [each.text for each in read_run(ended_processes / "accelerated").media] == ["0"] * 8
 
 

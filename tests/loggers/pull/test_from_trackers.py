@@ -1,8 +1,8 @@
 import os
 import random
-import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -73,7 +73,7 @@ def test_wandb_online(monkeypatch):
         command = [sys.executable, "-m", "hookline", "pull", "work", "-o", "out/last.pth"]
         failed = subprocess.run(command, capture_output=True, text=True)
         assert failed.returncode == 1
-        assert re.search(
-            "digest mismatch|download is damaged", failed.stderr.lower()
-        )  # the SDK's check, or ours
+        # That SDK lets the file through, so it meets our own check.
+        cause = "download is damaged" if version("wandb").startswith("0.22.") else "digest mismatch"
+        assert cause in failed.stderr.lower()
         assert Path("out/last.pth").read_bytes() == WEIGHTS
