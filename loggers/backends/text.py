@@ -112,7 +112,9 @@ def _record(row: Scalars, by_epoch: bool) -> dict[str, Any]:
     values = row.values
     if not record.keys().isdisjoint(values):
         values = {f"{row.mode}/{name}" if name in record else name: value for name, value in values.items()}
-    return {**record, **schedule, **values}
+    record |= schedule
+    record |= values
+    return record
 
 
 def _json_line(record: dict[str, Any]) -> bytes:

@@ -53,27 +53,24 @@ class BatchWriter:
         cursor = self._cursor
         state, listed, count = _snapshot(cursor.state), len(cursor.skipped), cursor.skipped_count
         try:
-            self._write([ready for event in batch if (ready := self._with_file(event))], state)
+            self.write([ready for event in batch if (ready := self._with_file(event))])
         except BaseException:
             self._restore(state)
             cursor.skipped, cursor.skipped_count = cursor.skipped[:listed], count
             raise
 
-    def send_rows(self, rows: Sequence[Event]) -> None:
-        """A quicker `send` for rows that will not be tried again."""
-        self._write(rows, _snapshot(self._cursor.state))
-
-    def _write(self, batch: Sequence[Event], state: dict[str, Any]) -> None:
-        """`state` is a copy of the cursor's, to go back to."""
+    def write(self, batch: Sequence[Event]) -> None:
+        """Skips what the backend rejects. By itself, it suits rows that will not be tried again."""
         if not batch:
             return
+        state = _snapshot(self._cursor.state)
         try:
             self._backend.write(batch)
         except RejectedError as error:
             self._restore(state)
             if parts := _halves(batch):
                 for part in parts:
-                    self._write(part, _snapshot(self._cursor.state))
+                    self.write(part)
             else:
                 self.skip(batch[0], str(error))
 

@@ -79,7 +79,7 @@ class InProcessDelivery:
         After a training step the caches are cold, and ten rows in one go cost little more than one.
         """
         backend, last = self._backend, self._last_row
-        if type(event) is Scalars and event.mode == "train" and backend.in_process:
+        if type(event) is Scalars and event.mode == "train" and backend.in_process and backend.interval > 1:
             self._last_row, windows = event, self._cursor.windows
             if (
                 last is not None
@@ -94,10 +94,7 @@ class InProcessDelivery:
         if self._mid_window:
             rows, self._mid_window = self._mid_window, []
             for row in rows:
-                self._deliver(row)
-        self._deliver(event)
-
-    def _deliver(self, event: Event) -> None:
+                self._deliver_row(row)
         if type(event) is Scalars:
             self._deliver_row(event)
         elif isinstance(event, End):
@@ -122,15 +119,13 @@ class InProcessDelivery:
         if backend.rows_come_from_hook and row.samples and row.mode != "system":
             return
         self._cursor.journal_seq = row.seq or self._cursor.journal_seq
-        rows = self._router.route(row)
-        if backend.in_process:
-            rows += self._router.release()
+        rows = self._router.route_row(row, at_once=backend.in_process)
         if self._outbox or self._paused_until or self._is_unopened:
             self.send(rows)
         elif rows:
             started = time.monotonic()
             try:
-                self._batches.send_rows(rows)
+                self._batches.write(rows)
             except Exception as error:
                 self._pause(error, started)
 

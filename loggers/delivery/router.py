@@ -43,9 +43,7 @@ class Router:
     def route(self, event: Event) -> list[Event]:
         cursor = self._cursor
         if isinstance(event, Scalars):
-            if event.headline and not self._backend.keeps_details:
-                event = replace(event, values=dict(islice(event.values.items(), event.headline)), headline=0)
-            return self._rows(cursor.windows.add(self._exclusion.apply(event), self._backend))
+            return self.route_row(event)
         if isinstance(event, Pause):
             return self.release()
         if isinstance(event, Start):
@@ -75,6 +73,14 @@ class Router:
             self._notify(f"cannot hold {kind}s; they stay in the run's folder")
             return []
         return [self.numbered(event)]
+
+    def route_row(self, row: Scalars, *, at_once: bool = False) -> list[Event]:
+        """With `at_once`, the row does not wait to see whether more will come at its step."""
+        backend, windows = self._backend, self._cursor.windows
+        if row.headline and not backend.keeps_details:
+            row = replace(row, values=dict(islice(row.values.items(), row.headline)), headline=0)
+        rows = windows.add(self._exclusion.apply(row), backend)
+        return self._rows(rows + windows.release(backend) if at_once else rows)
 
     def _begin_training(self, resume: Resume) -> list[Event]:
         cursor = self._cursor
@@ -111,7 +117,7 @@ class Router:
             rows = [placed for row in rows for placed in self._cursor.axis.place(row, repeated)]
             for tag in repeated:
                 self._notify(f"{tag!r} was logged again at a step already delivered; the first value stays")
-        return [self.numbered(row) for row in rows]
+        return list(map(self.numbered, rows))
 
     def numbered(self, event: Event) -> Event:
         self._cursor.seq += 1
