@@ -357,6 +357,7 @@ class BaseRunner(HookRegistration, ABC):
             self._place()
         if self.resumed is not None:
             self.resumed.restore()
+        self._stop.is_alone = self.world_size == 1
         self.recorder.start(plan_run(self), by_epoch=self.by_epoch, has_val_phase=has_val_phase)
         if self.resumed is not None:
             self.resumed.restore_rng()

@@ -24,12 +24,10 @@ def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
 
 def call_step(model: nn.Module, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Call `train_step` or `val_step`. DDP and FSDP2 act only on what runs inside a `forward`."""
-    if is_fsdp(module := unwrap(model)):
+    module = model if hasattr(type(model), name) else unwrap(model)
+    if is_fsdp(module):
         return as_forward(module, partial(getattr(module, name), batch, *args, **kwargs))
-    if hasattr(type(model), name):
-        return getattr(model, name)(batch, *args, **kwargs)
-    ddp = find_ddp(model)
-    if ddp is None:
+    if module is model or (ddp := find_ddp(model)) is None:
         return getattr(module, name)(batch, *args, **kwargs)
     attributes = vars(ddp.module)
     own_forward = attributes.get("forward")

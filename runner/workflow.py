@@ -67,16 +67,15 @@ class Workflow:
     def begin_unit(self, trained: bool) -> Phase | None:
         """The phase whose turn it is. Once `trained`, only the rest of this round's other phases run."""
         while True:
-            phase = self.current
-            if phase is None:
+            if self.index >= len(self.phases):
                 if trained or not self.training:
                     return None
                 self.index = self.done = 0
-            elif self.done >= phase.count or (trained and phase.mode == "train"):
-                self.index, self.done = self.index + 1, 0
-            else:
+            phase = self.phases[self.index]
+            if self.done < phase.count and not (trained and phase.mode == "train"):
                 self._unit_open = True
                 return phase
+            self.index, self.done = self.index + 1, 0
 
     def finish_unit(self) -> None:
         self.done += self._unit_open

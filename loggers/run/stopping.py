@@ -28,6 +28,8 @@ class StopVote:
         self.cause = "a signal to another rank"
         self.urgent = False
         """Set on all ranks when the next `poll` must not lag."""
+        self.is_alone = False
+        """Set by a loop that knows that no other rank will join it. It saves asking torch at each poll."""
         self._polls = 0
         self._counting: tuple[Any, Any] | None = None
 
@@ -46,15 +48,16 @@ class StopVote:
     def poll(self, *, now: bool = False) -> bool:
         """Collective. Unless it is needed `now`, ranks read the vote of the poll before, so that nobody waits."""
         now, self.urgent = now or self.urgent, False
-        if (group_info() or (0, 1))[1] == 1:
-            self.agreed = max(self.agreed, self.wish)
-            return self.agreed is not Stop.NO
+        if self.is_alone or (group_info() or (0, 1))[1] == 1:
+            if self.wish > self.agreed:
+                self.agreed = self.wish
+            return bool(self.agreed)
         self.read_vote()
         if not self.agreed:
             self._cast_vote(now)
             if now:
                 self.read_vote()
-        return self.agreed is not Stop.NO
+        return bool(self.agreed)
 
     def _cast_vote(self, now: bool) -> None:
         import torch

@@ -23,7 +23,7 @@ from loggers.run.drops import Drops
 from loggers.run.optimizers import OptimizersReader
 from loggers.run.rows import RowMaker
 from loggers.run.transfers import TransferQueue
-from loggers.run.values import start_transfer
+from loggers.run.values import Transfer, start_transfer
 from runner.recording.exchange import reduce_means, reduce_rows, world_size
 from runner.recording.hooked_run import HookedRun
 
@@ -84,8 +84,8 @@ class StepCollector:
         values, loss = outputs.get("log_vars"), outputs.get("loss")
         if values is None:
             values = {}
-        is_scalar = isinstance(loss, int | float) or getattr(loss, "ndim", None) == 0
-        if is_scalar and hasattr(values, "keys") and "loss" not in values:
+        lacks_loss = hasattr(values, "keys") and "loss" not in values
+        if lacks_loss and (isinstance(loss, int | float) or getattr(loss, "ndim", None) == 0):
             values = {**values, "loss": loss}
         samples = self._rows.weight(outputs.get("num_samples", 1))
         self._runner.log_buffer.update(values, samples)
@@ -197,11 +197,9 @@ class StepCollector:
         is_first, self._has_outputs = self._has_outputs, False
         if values or is_first or (ends_step and self._is_split):
             self._is_split = self._in_step and not ends_step
-            row = replace(self._position, values={}, schedule={}, partial=self._is_split)
-            if is_first:
-                row.schedule = dict(self._optimizers.finish(self._schedule))
-            self._fill(row, values)
-            self._enqueue(row)
+            schedule = self._optimizers.finish(self._schedule).copy() if is_first else {}
+            row = replace(self._position, values={}, schedule=schedule, partial=self._is_split)
+            self._enqueue(row, self._fill(row, values))
         self._take_output()
 
     def _take_output(self) -> None:
@@ -212,34 +210,35 @@ class StepCollector:
         for values, count in self._runner.log_buffer.take_updates():
             step, epoch = self._position.step, self._position.epoch
             row = Scalars(mode="val", step=step, epoch=epoch, samples=self._rows.weight(count))
-            self._fill(row, {name: value for name, value in values.items() if name not in TIMING})
-            self._val_batches.append((row, start_transfer(row, self._drops)))
+            transfer = self._fill(row, {name: value for name, value in values.items() if name not in TIMING})
+            self._val_batches.append((row, transfer))
         for row in self._val_batches.arrived(wait=wait):
             self._val_means.add(row.values, row.samples)
 
     def _add_evaluation(self, metrics: Mapping[str, Any]) -> None:
         self._add_validation(_claim(metrics, self._evaluation_names, self._phase_names, "eval_"))
 
-    def _add_validation(self, values: Mapping[str, Any]) -> None:
+    def _add_validation(self, values: dict[str, Any]) -> None:
         position = self._position
         row = Scalars(mode="val", step=position.step, epoch=position.epoch, between_steps=not self._in_step)
         row.schedule = dict(self._schedule or self._optimizers.read(self._runner.optimizer))
-        self._fill(row, values)
-        if transfer := start_transfer(row, self._drops):
+        if transfer := self._fill(row, values):
             transfer.finish()
         self.latest |= {f"val/{name}": value for name, value in row.values.items()}
-        self._enqueue(row)
+        self._enqueue(row, None)
 
-    def _fill(self, row: Scalars, values: Mapping[str, Any]) -> None:
+    def _fill(self, row: Scalars, values: dict[str, Any]) -> Transfer | None:
+        """`values` becomes the row's own. Those that are on a device start on their way."""
         if self._rows.is_ordinary(values):
-            row.values = dict(values)
-            return
+            row.values = values
+            return start_transfer(row, self._drops, schedule_only=True)
         for event in self._rows.split(values, row, by_name=False):
             if isinstance(event, Text) and self._hooked:
                 self._hooked.record_text(event)
+        return start_transfer(row, self._drops)
 
-    def _enqueue(self, row: Scalars) -> None:
-        row.time, transfer = time.time(), start_transfer(row, self._drops)
+    def _enqueue(self, row: Scalars, transfer: Transfer | None) -> None:
+        row.time = time.time()
         self._queue.append((row, transfer))
         if self._hooked and not self._is_distributed:
             self._hooked.run.record(row, transfer)
