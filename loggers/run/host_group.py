@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import weakref
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,21 @@ def host_group(purpose: str) -> ProcessGroup | None:
         known[purpose] = dist.new_group(backend="gloo") if connects else None
     group: ProcessGroup | None = known[purpose]
     return group
+
+
+@atexit.register  # on import, so that it runs after open runs have closed
+def _end_groups() -> None:
+    """A gloo thread needs the GIL to let go of a tensor, and aborts the process if Python is ending by then.
+
+    Dropping a group joins its threads.
+    """
+    while _groups:
+        import torch.distributed as dist
+
+        world, known = _groups.popitem()
+        if world is dist.group.WORLD:
+            for group in filter(None, known.values()):
+                dist.destroy_process_group(group)
 
 
 def default_device() -> torch.device:
