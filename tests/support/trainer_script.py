@@ -68,9 +68,11 @@ def train(
 
 
 def next_order(wait, seconds):
-    if select.select([0], [], [], None if wait else seconds)[0]:
-        return os.read(0, 16).decode().strip() or "finish"
-    return ""
+    # Never one endless wait: Python handles a signal that comes just before it only once it is over.
+    while not select.select([0], [], [], 0.2 if wait else seconds)[0]:
+        if not wait:
+            return ""
+    return os.read(0, 16).decode().strip() or "finish"
 
 
 if __name__ == "__main__":
