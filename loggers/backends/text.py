@@ -41,13 +41,21 @@ class TextBackend(Backend, kw_only=True):
     def open(self, context: Context) -> None:
         self._state, self._notify = context.state, context.notify
         self._lines = ConsoleLines(self.by_epoch)
-        stamp = time.strftime("%Y%m%d_%H%M%S", time.localtime(context.started))
-        wanted = Path(self.file or context.work_dir / f"{stamp}.log.json")
-        if "copy" not in self._state:
-            self._state.update(copy=_claim(wanted), size=0)
-            context.save_state()
-        self.path = _numbered(wanted, int(self._state["copy"]))
+        self.path = self._own_file(context)
         self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+
+    def _own_file(self, context: Context) -> Path:
+        """The one that the saved size is of, even in a later attempt. Writing past a file's end would pad it."""
+        state, started = context.state, time.strftime("%Y%m%d_%H%M%S", time.localtime(context.started))
+        wanted = Path(self.file or context.work_dir / f"{state.setdefault('stamp', started)}.log.json")
+        if "copy" in state:
+            path = _numbered(wanted, int(state["copy"]))
+            if state["size"] <= (path.stat().st_size if path.exists() else 0):
+                return path
+            context.notify(f"{path} is gone or cut short; the earlier points are only in the journal")
+        state.update(copy=_claim(wanted), size=0)
+        context.save_state()
+        return _numbered(wanted, state["copy"])
 
     def write(self, events: Sequence[Event]) -> None:
         records: list[dict[str, Any]] = []
