@@ -91,6 +91,7 @@ def test_the_example_is_one_run_through_a_preemption_a_time_limit_and_a_lost_nod
     slurm.wait_for(
         lambda: any(one.step >= 100 for one in Store().snapshots(first.id)), "an upload in mid-run"
     )
+    wait_for_step(slurm, "store", 100)  # an upload can be a moment ahead of its points: see guarantees.md
     kill_trainer_and_courier(slurm, job)
     slurm.wait_for(lambda: not slurm.run("squeue", "-h"), "the job's death")
     assert read_run("store").status == "running"
