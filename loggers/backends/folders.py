@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from loggers._util.secrets import redact_text
@@ -39,3 +39,10 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def report_if_lost(path: Path, size: int, notify: Callable[[str], None]) -> bool:
+    """Whether the file lacks some of the `size` bytes that were written. Going on from there would pad it."""
+    if is_lost := size > (path.stat().st_size if path.exists() else 0):
+        notify(f"{path} is gone or cut short; the earlier points are only in the journal")
+    return is_lost

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from loggers._util.jsonable import flatten, merge_configs
 from loggers.backends.base import Backend, Context
-from loggers.backends.folders import OWNER_FILE, local_folder, locked, owner_of
+from loggers.backends.folders import OWNER_FILE, local_folder, locked, owner_of, report_if_lost
 from loggers.backends.repeats import repeat_suffix
 from loggers.backends.tensorboard_guest import GuestWriter
 from loggers.backends.tfevents import event_files, frame, name_after, read_records
@@ -97,10 +97,7 @@ class TensorboardBackend(Backend, kw_only=True):
         # An attempt that starts without a state gets its number in the file name, which could else collide.
         first = int(self._state.setdefault("first_attempt", 1 if size else context.attempt))
         self._state.setdefault("file", name if first == 1 else f"{name}.{first:03d}")
-        is_lost = size > (self._path.stat().st_size if self._path.exists() else 0)
-        if is_lost:
-            context.notify(f"{self._path} is gone or cut short; the earlier points are only in the journal")
-        if is_lost or not size:
+        if report_if_lost(self._path, size, context.notify) or not size:
             self._state.update(size=0, time=context.started, step=0, kept=[])
             with locked(self._directory):
                 is_first = set(event_files(self._directory)) <= {self._path}

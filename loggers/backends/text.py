@@ -16,6 +16,7 @@ from loggers._util import layer_tags
 from loggers._util.notices import for_terminal
 from loggers.backends.base import Backend, Context
 from loggers.backends.console import ConsoleLines
+from loggers.backends.folders import report_if_lost
 from loggers.events import Config, Event, Gap, Plan, Resume, Scalars, Status, Text
 
 
@@ -45,14 +46,13 @@ class TextBackend(Backend, kw_only=True):
         self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
 
     def _own_file(self, context: Context) -> Path:
-        """The one that the saved size is of, even in a later attempt. Writing past a file's end would pad it."""
+        """The one that the saved size is of, even in a later attempt."""
         state, started = context.state, time.strftime("%Y%m%d_%H%M%S", time.localtime(context.started))
         wanted = Path(self.file or context.work_dir / f"{state.setdefault('stamp', started)}.log.json")
         if "copy" in state:
             path = _numbered(wanted, int(state["copy"]))
-            if state["size"] <= (path.stat().st_size if path.exists() else 0):
+            if not report_if_lost(path, state["size"], context.notify):
                 return path
-            context.notify(f"{path} is gone or cut short; the earlier points are only in the journal")
         state.update(copy=_claim(wanted), size=0)
         context.save_state()
         return _numbered(wanted, state["copy"])

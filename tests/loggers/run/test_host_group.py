@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.support.torchrun import LOOPBACK
+
 JOB = """
 import atexit
 
@@ -26,7 +28,7 @@ dist.barrier(host_group("checkpoint"))
 @pytest.mark.slow
 def test_no_thread_of_our_groups_outlives_python_in_a_job_that_never_ends_its_own():
     def threads_at_exit(job):
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK}
         return int(subprocess.check_output([sys.executable, "-c", job], env=environment, timeout=120))
 
     without_ours = JOB.replace('host_group("stop")', "").replace('host_group("checkpoint")', "")
