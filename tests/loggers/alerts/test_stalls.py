@@ -20,9 +20,11 @@ from tests.support.loopback import LoopbackServer, wait_until
 
 SECRET = "/hooks/T000/hushhush"
 HANGS = """
-import ctypes, pathlib, loggers
+import ctypes, pathlib, time, loggers
 
 with loggers.Run("work", [], config={"webhook": %(url)r}, alerts={"stall": 1.5, "webhook": %(url)r}) as run:
+    while not any(run.path.glob("cursors/*.lock")):  # a thread hands the run to the courier, and needs the GIL
+        time.sleep(0.01)
     pathlib.Path("work/five.pt").write_text("weights")
     for step in range(1, 8):
         run.log({"loss": 1.0, "learning_rate": 0.25}, step)
