@@ -414,7 +414,9 @@ def test_a_signal_handler_can_close_the_run_from_the_middle_of_a_logging_call():
             in_process = True
 
             def write(self, events):
-                signal.raise_signal(signal.SIGUSR1)
+                # Provenance and system rows come from threads, and may come before `run` is bound.
+                if any(getattr(event, "mode", None) == "train" for event in events):
+                    signal.raise_signal(signal.SIGUSR1)
 
         def preempted(*_):
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
