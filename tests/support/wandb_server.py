@@ -25,7 +25,7 @@ class WandbStandIn(LoopbackServer):
         self.configs = {}
         self.exit_codes = {}
         self.runs = set()
-        self.refused, self.refusals = {}, 0
+        self.refused = {}
         self.max_bytes = None
         self.loses_rows = self.is_stale = False
         self.states = {}
@@ -62,7 +62,6 @@ class WandbStandIn(LoopbackServer):
             status for part, status in dict(self.refused).items() if part == operation or part in path
         )
         if status := self.fault or next(refusals, 413 if is_too_large else None):
-            self.refusals += 1
             return status, {}, b"injected fault"
         return self.serve(method, path, body, operation, request.get("variables") or {})
 

@@ -154,9 +154,13 @@ def test_rows_that_were_acknowledged_and_lost_are_sent_again(server, mocker):
 
 def test_rows_pass_a_proxy_that_limits_a_request(server):
     courier, server.max_bytes = Courier(run := finished(steps=range(1, 1201))), 100_000
-    before = server.refusals
+    settings = courier.backend.init_kwargs["settings"]
+    # The rows then leave in one request, however slowly they come.
+    settings["x_file_stream_transmit_interval"] = 600
+    with pytest.raises(ReplayError, match="413"):
+        courier.deliver()
+    del settings["x_file_stream_transmit_interval"]
     courier.deliver_with_retries()
-    assert server.refusals > before
     assert curve(server, run.id) == list(range(1, 1201))
 
 
