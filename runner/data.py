@@ -108,11 +108,19 @@ class IterLoader:
         while True:
             if self._batches is None:
                 set_sampler_epoch(self._dataloader, self.epoch)
-            for batch in self.rest_of_pass():
+            for batch in self._current_pass():
+                self.position += 1
                 return batch
+            self._end_pass()
 
     def rest_of_pass(self, substitute: Any = None) -> Iterator[Any]:
         """`substitute` is a loader that serves this one pass."""
+        for batch in self._current_pass(substitute):
+            self.position += 1
+            yield batch
+        self._end_pass()
+
+    def _current_pass(self, substitute: Any = None) -> Iterator[Any]:
         if self._batches is None:
             own = self._dataloader
             self._dataloader = own if substitute is None else substitute
@@ -120,9 +128,9 @@ class IterLoader:
                 self._batches = self._reopen() if self.position or self._rng_at_pass_start else self._open()
             finally:
                 self._dataloader = own
-        for batch in self._batches:
-            self.position += 1
-            yield batch
+        return self._batches
+
+    def _end_pass(self) -> None:
         if self.position == 0:
             raise ArgumentError(
                 "A data loader gave no batches. Check that its dataset is not empty or, with "
