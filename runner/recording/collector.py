@@ -27,6 +27,9 @@ from loggers.run.values import Transfer, start_transfer
 from runner.recording.exchange import reduce_means, reduce_rows, world_size
 from runner.recording.hooked_run import HookedRun
 
+_ROWS_PER_DRAIN = 16
+"""Rows that only the epoch's means wait for are taken together, which costs a step less."""
+
 
 class StepCollector:
     """`runner.recorder`."""
@@ -99,12 +102,10 @@ class StepCollector:
         self._take_step(ends_step=True)
         self._in_step = False
         hooked = self._hooked
-        is_awaited = (
-            hooked is not None
-            and (self._is_distributed or hooked.has_listeners)
-            and (was_split or hooked.is_awaited(self._position, by_anyone=self._is_distributed))
-        )
-        self._drain(now=is_awaited)
+        if hooked is not None and (self._is_distributed or hooked.has_listeners):
+            self._drain(now=was_split or hooked.is_awaited(self._position, by_anyone=self._is_distributed))
+        elif len(self._queue) >= _ROWS_PER_DRAIN:
+            self._drain(now=False)
 
     def end_phase(self) -> dict[str, float]:
         """Collective. The phase's sample-weighted means."""
@@ -175,6 +176,8 @@ class StepCollector:
                 self._take_output()
             if self._has_outputs or not self._in_step:
                 self.flush()
+            elif not was_distributed:
+                self._drain(now=False)  # the script may yet save a checkpoint, which has the epoch's means
             self._drops.flush()
         finally:
             self._hooked, self._resume = None, hooked.run.state_dict()

@@ -75,6 +75,13 @@ def test_means_are_weighted_by_samples():
     assert (hook.points("train/loss"), hook.points("val/loss")) == ([(2, 2.0)], [(3, -2.0)])
 
 
+def test_the_epochs_means_have_every_step_before_a_failed_one():
+    runner = make_runner(TextLoggerHook(), max_epochs=1)
+    with pytest.raises(AttributeError):
+        runner.run([[*torch.arange(40).split(1), "not a batch"]], [("train", 1)])
+    assert runner.recorder.train_means() == {"loss": 19.5}
+
+
 def test_short_epochs_and_the_last_partial_window_are_logged():
     hook = Collector(interval=50)
     make_runner(hook, max_epochs=2).run([DataLoader(range(11))], [("train", 1)])
