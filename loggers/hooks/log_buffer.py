@@ -115,9 +115,7 @@ class LogBuffer:
 
     def take_step(self) -> dict[str, Any]:
         """`take_updates` as one row. A number that came more than once is averaged."""
-        if len(updates := self.take_updates()) == 1:
-            return updates[0][0]
-        row, size = {}, 0
+        updates, row, size = self.take_updates(), {}, 0
         for values, _ in updates:
             row.update(values)
             size += len(values)
