@@ -68,6 +68,9 @@ class Gate:
         self._is_copy = self._is_writing or self._is_copy
         self._is_writing, self._opener, self.drops.journal = False, None, None
 
+    def _refuse_as_copy(self) -> None:
+        self.drops.once.warn("fork", _FORKED)
+
 
 def logging_call(
     subject: Callable[[Any], str], *, can_wait: bool = True
@@ -97,7 +100,7 @@ def logging_call(
                     kept: Any = [each.copy() if type(each) is dict else each for each in args]
                     self._early.append(functools.partial(call, self, *kept, **kwargs))
                 elif self._is_copy:
-                    self.drops.once.warn("fork", _FORKED)
+                    self._refuse_as_copy()
                 elif self.closed and self._writes_on_this_rank():
                     what = describe(args, kwargs)
                     self.drops.once.warn(f"closed {what}", f"{what} was not logged: the run is closed")

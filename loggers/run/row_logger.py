@@ -314,6 +314,7 @@ class RowLogger(Gate):
 
     def _become_copy(self) -> None:
         super()._become_copy()
+        self._is_copy |= self._session is not None  # a run that is closing has stopped taking calls
         self._streak = None
 
     def _catch_up(self, early: list[Callable[[], None]]) -> None:

@@ -184,6 +184,9 @@ class Run(RowLogger):
         """Journal an event that is ready made, as the logger hooks do."""
         if self._opener is not None:
             self._decide(must=True)
+        if self._is_copy:
+            self._refuse_as_copy()
+            return
         if (session := self._session) is None:
             return
         if self._continuation and (resume := self._continuation.resume_before(event)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shlex
 import threading
 import time
@@ -38,7 +37,7 @@ _MAX_ROWS_IN_FLIGHT = 10_000
 
 
 class Session:
-    """Safe to call from any thread."""
+    """Safe to call from any thread. The run's `Gate` keeps a forked process from calling it."""
 
     def __init__(
         self,
@@ -54,7 +53,6 @@ class Session:
         self.step = 0
         """The newest training step."""
         self.writer = writer
-        self._pid = os.getpid()
         self._timeout = timeout
         self.lock = threading.RLock()
         self._in_flight: TransferQueue[Event] = TransferQueue()
@@ -83,10 +81,9 @@ class Session:
     @property
     def folder(self) -> RunFolder:
         """For putting a file there: it is the folder as it is now, even if the work dir was moved or deleted."""
-        if os.getpid() == self._pid:
-            with self._turn() as is_open:
-                if is_open:
-                    self._keep_folder(restore=True)
+        with self._turn() as is_open:
+            if is_open:
+                self._keep_folder(restore=True)
         return self._folder
 
     def _keep_folder(self, *, restore: bool) -> None:
@@ -114,9 +111,6 @@ class Session:
     def record(self, event: Event, transfer: Transfer | None = None) -> None:
         """Write the event now or, if it or an earlier row is still on a device, as soon as that arrives."""
         event.time = event.time or time.time()
-        if os.getpid() != self._pid:
-            self._once.warn("fork", "a forked process cannot log to its parent's run; its rows are dropped")
-            return
         with self.lock:
             if self._closed.is_set():
                 self._once.warn("closed", f"a {type(event).__name__} event came after the run was closed")
@@ -244,8 +238,6 @@ class Session:
 
     def end(self, end: End) -> None:
         """End the attempt in its journal."""
-        if os.getpid() != self._pid:
-            return
         end.time = time.time()
         with self.lock:
             # A run that is closed at exit must not bring back a temporary folder, unless a tracker is owed it.
@@ -265,8 +257,6 @@ class Session:
 
     def deliver_the_rest(self, end: End) -> None:
         """After `end`. Waits as long as delivery advances."""
-        if os.getpid() != self._pid:
-            return
         for destination in self._in_process.values():
             destination.deliver(end)
         self._hasher.shutdown()

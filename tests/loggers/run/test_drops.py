@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from hookline.cli import app
 from loggers import HooklineError, Run, StoreBackend, pull_checkpoint, read_run
+from loggers.events import Scalars
 
 
 def counts(path="w"):
@@ -142,7 +143,9 @@ def test_a_forked_child_is_warned_while_a_thread_of_its_parent_logs(tmp_path, ca
             may_go_on.wait()
 
     def child():
-        run.log({"loss": 3.0}), run.log_checkpoint("model.pth"), run.close()
+        run.log({"loss": 3.0}), run.log_checkpoint("model.pth")
+        run.record(Scalars(mode="train", step=4, values={"loss": 4.0}))
+        run.close()
         raise SystemExit(0 if ["forked process" in each for each in caplog.messages] == [True] else 1)
 
     with Run("w", []) as run:
