@@ -38,8 +38,6 @@ def describe(error: BaseException, limit: int = 400) -> str:
 
 def for_terminal(text: str) -> str:
     """With escape sequences spelt out, so that a user's text cannot steer the terminal. Lines and tabs stay."""
-    if text.replace("\t", " ").isprintable():  # a quarter of the search's time, for every console line
-        return text
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

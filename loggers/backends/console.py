@@ -6,9 +6,12 @@ import functools
 import sys
 from itertools import islice
 
+from loggers._util.notices import for_terminal
 from loggers.events import Scalars
 from loggers.journal.packing import WIDEST_PLAIN_ROW
 
+_FIXED, _EXPONENT = "f", "e"
+_FORMATS = {_FIXED: "%.4f", _EXPONENT: "%.3e"}
 _FIXED_FROM, _FIXED_BELOW = 1e-3, 1e6
 _SHOWN_OF_A_WIDE_ROW = 20
 _MAX_ETA_SECONDS = 1e9
@@ -21,11 +24,12 @@ class ConsoleLines:
         self._first: tuple[int, float] | None = None
 
     def line(self, row: Scalars) -> str:
+        """Safe to show on a terminal."""
         fields = []
         if row.mode == "train":
-            for tag, value in row.schedule.items():
-                if tag.startswith("learning_rate"):
-                    fields.append(f"lr{tag.removeprefix('learning_rate')}: {value:.3e}")
+            rates, template = _rates_among(tuple(row.schedule))
+            if rates:
+                fields.append(template % tuple(map(row.schedule.get, rates)))
             if eta := self._eta(row):
                 fields.append(f"eta: {eta}")
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
@@ -39,8 +43,8 @@ class ConsoleLines:
 
     def _head(self, row: Scalars) -> str:
         if row.mode != "train":
-            by_epoch = self._by_epoch and row.epoch is not None
-            return f"Epoch({row.mode}) [{row.epoch}]" if by_epoch else f"Iter({row.mode}) [{row.step}]"
+            mode, by_epoch = for_terminal(row.mode), self._by_epoch and row.epoch is not None
+            return f"Epoch({mode}) [{row.epoch}]" if by_epoch else f"Iter({mode}) [{row.step}]"
         if self._by_epoch and row.epoch_step is not None:
             return f"Epoch [{row.epoch}][{row.epoch_step}/{row.epoch_steps or '?'}]"
         return f"Iter [{row.step}/{self.total_steps}]" if self.total_steps else f"Iter [{row.step}]"
@@ -62,17 +66,25 @@ def _clock(seconds: int) -> str:
 
 
 def _format_values(values: dict[str, float]) -> str:
-    numbers = tuple(values.values())
+    names, numbers = tuple(values), tuple(values.values())
     if min(numbers) >= _FIXED_FROM and max(numbers) < _FIXED_BELOW:
-        return _template(tuple(values)) % numbers  # one call, as this runs on the training thread
-    return ", ".join(
-        f"{name}: {value:.4f}"
-        if _FIXED_FROM <= abs(value) < _FIXED_BELOW or not value
-        else f"{name}: {value:.3e}"
-        for name, value in values.items()
-    )
+        return _template(names, _FIXED * len(names)) % numbers
+    formats = [
+        _FIXED if _FIXED_FROM <= abs(each) < _FIXED_BELOW or not each else _EXPONENT for each in numbers
+    ]
+    return _template(names, "".join(formats)) % numbers
 
 
 @functools.lru_cache(maxsize=64)
-def _template(names: tuple[str, ...]) -> str:
-    return ", ".join(f"{name.replace('%', '%%')}: %.4f" for name in names)
+def _rates_among(schedule: tuple[str, ...]) -> tuple[list[str], str]:
+    """The tags of the learning rates, and their template."""
+    tags = [tag for tag in schedule if tag.startswith("learning_rate")]
+    labels = tuple(f"lr{tag.removeprefix('learning_rate')}" for tag in tags)
+    return tags, _template(labels, _EXPONENT * len(tags))
+
+
+@functools.lru_cache(maxsize=64)
+def _template(names: tuple[str, ...], formats: str) -> str:
+    """`formats` has a letter for each name. Names are escaped once, as lines are made on the training thread."""
+    labels = (for_terminal(name).replace("%", "%%") for name in names)
+    return ", ".join(f"{label}: {_FORMATS[each]}" for label, each in zip(labels, formats, strict=True))

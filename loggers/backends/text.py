@@ -18,6 +18,7 @@ from loggers.backends.base import Backend, Context
 from loggers.backends.console import ConsoleLines
 from loggers.backends.folders import report_if_lost
 from loggers.events import Config, Event, Gap, Plan, Resume, Scalars, Status, Text
+from loggers.journal.codec import has_null
 
 
 class TextBackend(Backend, kw_only=True):
@@ -86,10 +87,13 @@ class TextBackend(Backend, kw_only=True):
         os.ftruncate(self._fd, self._state["size"])
         os.close(self._fd)
 
-    def _show(self, line: str) -> None:
+    def _show(self, text: str) -> None:
+        if self.console:
+            self._print(for_terminal(text))
+
+    def _print(self, line: str) -> None:
         try:
-            if self.console:
-                self.print_line(for_terminal(line))
+            self.print_line(line)
         except (OSError, ValueError) as error:  # a closed pipe must not cost the file its rows
             self._notify(f"the console cannot be written ({type(error).__name__}); {self.path} still is")
 
@@ -100,7 +104,7 @@ class TextBackend(Backend, kw_only=True):
         # A watched optimizer's unlogged steps come in a burst of rows without values.
         if self.console and (row.values or row.time - self._shown_at >= 1.0):
             self._shown_at = row.time
-            self._show(self._lines.line(row))
+            self._print(self._lines.line(row))
 
 
 def _position(event: Scalars | Text) -> dict[str, Any]:
@@ -128,7 +132,7 @@ def _record(row: Scalars, by_epoch: bool) -> dict[str, Any]:
 def _json_line(record: dict[str, Any]) -> bytes:
     line = msgspec.json.encode(record)
     # msgspec writes NaN as null; mmcv's readers expect Python's spelling.
-    return (json.dumps(record).encode() if b"null" in line else line) + b"\n"
+    return (json.dumps(record).encode() if has_null(line) else line) + b"\n"
 
 
 def _numbered(path: Path, copy: int) -> Path:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,18 @@ def _check_out_dir(out_dir: str | os.PathLike[str]) -> None:
             fsspec.get_filesystem_class(fsspec.core.split_protocol(link)[0] or "file")
     except (TypeError, ValueError, ImportError) as error:
         raise ArgumentError(f"TextLoggerHook: out_dir must be a folder or an fsspec URL: {error}") from error
+
+
+def _info_of(logger: logging.Logger) -> Callable[[str], None]:
+    """`logger.info`, without its search of the stack for a caller that is always the same."""
+    if type(logger) is not logging.Logger or "info" in vars(logger):
+        return logger.info  # the user's own, which may do more
+
+    def info(line: str) -> None:
+        if logger.isEnabledFor(logging.INFO):
+            logger.handle(logger.makeRecord(logger.name, logging.INFO, __file__, 0, line, (), None, "info"))
+
+    return info
 
 
 @original
@@ -79,7 +92,7 @@ class TextLoggerHook(LoggerHook):
             by_epoch=self.by_epoch and runner.by_epoch,
             ignore_last=self.ignore_last,
         )
-        self._backend.print_line = runner.logger.info
+        self._backend.print_line = _info_of(runner.logger)
 
     def backend_for(self, runner: RunnerView) -> Backend | None:
         TextLoggerHook.before_run(self, runner)  # a subclass may have left it out, and a resume may follow it

@@ -36,3 +36,14 @@ def test_a_file_that_is_gone_or_cut_short_is_not_padded(lose, left):
     lose(next(Path("work").glob("*.log.json")))
     attempt([3, 4], state)
     assert steps_by_file() == [*left, [3, 4]]
+
+
+@pytest.mark.parametrize(("value", "shown"), [(0.5, "0.5000"), (0.0, "0.0000"), (-1e-5, "-1.000e-05")])
+def test_names_cannot_steer_the_terminal_or_the_format(capsys, value, shown):
+    with Run("work") as run:
+        run.log({"a\x1b%s": value, "b": 2.0, "learning_rate/\x1b%d": 0.1, "momentum": 0.9}, 1)
+        run.log({"b": value}, 1, mode="x\x1b")
+    assert capsys.readouterr().out.splitlines() == [
+        f"Iter [1]\tlr/\\x1b%d: 1.000e-01, a\\x1b%s: {shown}, b: 2.0000",
+        f"Iter(x\\x1b) [1]\tb: {shown}",
+    ]

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -177,6 +178,24 @@ def test_text_goes_to_the_runners_logger_and_out_dir_removes_only_our_file(caplo
     assert header == {"exp_name": "trial", "seed": 3}
     assert rows[1] == {"mode": "train", "epoch": 1, "iter": 4, "lr": 0.1, "momentum": 0.9, "loss": 2.5}
     assert (Path("w/script.py").exists(), Path(hook.json_log_path).exists()) == (True, False)
+
+
+def test_console_lines_respect_the_loggers_level_and_its_own_info(caplog):
+    class Shouting(logging.Logger):
+        def info(self, message, *args):
+            super().info((message % args).upper())
+
+    def heads(logger):
+        caplog.clear()
+        logger.addHandler(caplog.handler)
+        runner = make_runner(TextLoggerHook(interval=1), max_epochs=1)
+        runner.logger = logger
+        runner.run([DataLoader(range(1))], [("train", 1)])
+        return [message.partition("\t")[0] for message in caplog.messages if "\t" in message]
+
+    assert heads(logging.Logger("plain")) == ["Epoch [1][1/1]"]
+    assert heads(logging.Logger("quiet", logging.WARNING)) == []
+    assert heads(Shouting("loud")) == ["EPOCH [1][1/1]"]
 
 
 def test_a_text_subclass_can_change_what_is_written():
