@@ -185,6 +185,8 @@ class InlineDvcliveBackend(DvcliveBackend):
     def _start(self) -> None:
         self._live = self.sdk_from_hook()(self._context)
         self._folder = Path(str(self._live.dir))
+        if self._folder.is_dir() and not self._context.is_guest:  # or a resume by courier would clear it
+            (self._folder / OWNER_FILE).write_text(self._context.run_id)
 
     def _undo_unconfirmed(self) -> None:
         """No batch is repeated inline, and what else is in the files is the user's."""

@@ -53,6 +53,11 @@ def claim_directory(root: Path, owner: str) -> Path:
     return root / owner
 
 
+def inline_marker(run_id: str, destination: str | None) -> str:
+    """The name of a file in an inline hook's folder, which the hook has claimed before its run had an id."""
+    return f".hookline-inline.{run_id}.{destination}"
+
+
 def hparams_of(config: Mapping[str, Any]) -> dict[str, Any]:
     flat = flatten(config)
     return {key: v if isinstance(v, bool | int | float | str) else json.dumps(v) for key, v in flat.items()}
@@ -87,7 +92,7 @@ class TensorboardBackend(Backend, kw_only=True):
 
     def open(self, context: Context) -> None:
         self._begin(context, context.state)
-        self._directory = claim_directory(Path(self.log_dir or context.work_dir / "tf_logs"), context.run_id)
+        self._directory = self._find_directory(context)
         name = f"events.out.tfevents.{int(context.started)}.{context.run_id}"
         if context.is_guest:
             self._state = {"time": context.started, "step": 0, "kept": []}
@@ -104,6 +109,15 @@ class TensorboardBackend(Backend, kw_only=True):
                 self._append(self._header(is_first))
             self._move_to_last_file()
             self._append([self._layout(), *self._parentage()])
+
+    def _find_directory(self, context: Context) -> Path:
+        root = Path(self.log_dir or context.work_dir / "tf_logs")
+        # Not for a guest: an inline writer cannot move on to a later file, so readers would stop following it.
+        if root.is_dir() and not context.is_guest:
+            for directory in (root, *root.iterdir()):
+                if os.path.exists(directory / inline_marker(context.run_id, self.name)):
+                    return directory
+        return claim_directory(root, context.run_id)
 
     @property
     def _path(self) -> Path:

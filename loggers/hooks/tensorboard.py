@@ -9,7 +9,7 @@ from typing import Any
 
 from loggers.backends.base import Context
 from loggers.backends.folders import local_folder
-from loggers.backends.tensorboard import TensorboardBackend, claim_directory
+from loggers.backends.tensorboard import TensorboardBackend, claim_directory, inline_marker
 from loggers.backends.tensorboard_inline import InlineTensorboardBackend
 from loggers.events import Status
 from loggers.hooks.base import original
@@ -51,12 +51,14 @@ class TensorboardLoggerHook(TrackerHook):
             local_folder(self.log_dir or os.path.join(runner.work_dir or ".", "tf_logs"), "log_dir")
         )
         self._memory = memory
-        self._start_writer(memory.setdefault("owner", new_run_id()), is_new=not runner.iter)
+        self._start_writer(
+            memory.setdefault("owner", memory.get("run") or new_run_id()), is_new=not runner.iter
+        )
 
     def _start_writer(self, owner: str, is_new: bool) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        directory = claim_directory(self._root, owner)
+        self._directory = directory = claim_directory(self._root, owner)
         if any(directory.glob(f"*tfevents.{int(time.time())}.*")):
             time.sleep(1 - time.time() % 1)  # files are read in order of name, which holds only the second
         # TensorBoard's Python server ignores the first purge that it meets, so a new run begins with one.
@@ -70,6 +72,8 @@ class TensorboardLoggerHook(TrackerHook):
             self.writer.close()
             self._memory["owner"] = context.run_id
             self._start_writer(context.run_id, is_new=True)
+        if self._backend and not context.is_guest:
+            (self._directory / inline_marker(context.run_id, self._backend.name)).touch()
         return self.writer
 
     def close_inline(self, runner: RunnerView, status: Status) -> None:

@@ -74,7 +74,10 @@ class TrackerHook(LoggerHook):
         raise NotImplementedError
 
     def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
-        """Start the SDK's run. `memory` is saved in checkpoints: keep there what finds that run again."""
+        """Start the SDK's run. `memory` is saved in checkpoints: keep there what finds that run again.
+
+        On a resume, `memory["run"]` is our id of the run, by which to find what a courier has delivered.
+        """
 
     def close_inline(self, runner: RunnerView, status: Status) -> None:
         """End the SDK's run, unless it is the user's."""
@@ -180,6 +183,9 @@ class TrackerHook(LoggerHook):
         if not self._is_open:
             twins = [hook for hook in runner.hooks if type(hook) is type(self)]
             key = f"{type(self).__name__}.{twins.index(self) if self in twins else 0}"
-            self.open_inline(runner, runner.recorder.memory.setdefault(key, {}))
+            memory = runner.recorder.memory.setdefault(key, {})
+            if resumed := runner.recorder._resumed_id:
+                memory.setdefault("run", resumed)
+            self.open_inline(runner, memory)
             self._is_open = True
         return self._sdk()

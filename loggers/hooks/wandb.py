@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -80,8 +81,9 @@ class WandbLoggerHook(TrackerHook):
     def open_inline(self, runner: RunnerView, memory: dict[str, Any]) -> None:
         users_run = self.wandb.run
         arguments = dict(self.init_kwargs or {})
-        if "id" in memory and users_run is None:
-            arguments |= {"id": memory["id"], "resume": "allow"}
+        is_named = arguments.get("id") or os.environ.get("WANDB_RUN_ID")
+        if users_run is None and (known := memory.get("id", None if is_named else memory.get("run"))):
+            arguments |= {"id": known, "resume": "allow"}
             arguments.pop("name", None)  # until it is clear that this is no branch of that run
         # With a run open, `init` returns that run.
         self._wandb_run = init_or_go_offline(

@@ -61,6 +61,12 @@ class StepCollector:
         """For logging text, images, histograms and files from a hook. None without logger hooks."""
         return self._hooked.run if self._hooked else None
 
+    @property
+    def _resumed_id(self) -> str | None:
+        """Of the run that this one goes on with. Inline hooks need it before `run` exists."""
+        state = self._resume or {}
+        return None if "is_fork" in state else state.get("branch") or state.get("run")
+
     def start(self, plan: Plan, by_epoch: bool = True, has_val_phase: bool = False) -> None:
         runner = self._runner
         self._by_epoch, self._is_distributed = by_epoch, world_size() > 1

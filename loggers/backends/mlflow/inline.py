@@ -8,7 +8,8 @@ from loggers.backends.base import Context
 from loggers.backends.mlflow.backend import MlflowBackend
 from loggers.backends.mlflow.description import guard_finished
 from loggers.backends.mlflow.fields import RunHandle
-from loggers.backends.mlflow.runs import ID_TAG, STATUS
+from loggers.backends.mlflow.runs import ID_TAG, STATUS, fullest, runs_tagged
+from loggers.backends.mlflow.settings import where_mlflow_would_log
 from loggers.events import Scalars, Status
 
 
@@ -20,11 +21,19 @@ class ActiveRun:
         self.as_found: Any = None
         """A resumed run's status and end time, until this attempt trains."""
         if mlflow.active_run() is None:
-            if known := memory.get("run_id"):
+            if known := memory.get("run_id") or self._delivered_by_courier():
                 self.as_found = mlflow.MlflowClient().get_run(known).info
             memory["run_id"] = mlflow.start_run(known).info.run_id
         self.id = mlflow.active_run().info.run_id
         self.is_ours = self.id == memory.get("run_id")
+
+    def _delivered_by_courier(self) -> str | None:
+        if "run" not in self._memory:
+            return None
+        # `start_run` refuses a run outside the experiment that was chosen.
+        chosen = where_mlflow_would_log(None, has_experiment=False).get("experiment_id")
+        twins = runs_tagged(self.mlflow.MlflowClient(), ID_TAG, self._memory["run"], chosen and [chosen])
+        return fullest(twins).info.run_id if twins else None
 
     def branch(self) -> None:
         """Leaves the resumed run as it was found, for a new one."""

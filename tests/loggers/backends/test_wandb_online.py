@@ -434,6 +434,17 @@ def test_an_inline_hook_leaves_a_finished_run_to_itself(server):
     assert (server.fields[branch]["displayName"], curve(server, branch)) == ("cooldown", list(range(4, 10)))
 
 
+@pytest.mark.parametrize("deliveries", [("process", "inline"), ("inline", "process")])
+def test_a_resume_by_the_other_kind_of_delivery_goes_on_in_the_same_run(server, deliveries):
+    before = set(server.runs)
+    for epochs, delivery in enumerate(deliveries, 1):
+        hook = WandbLoggerHook(interval=1, delivery=delivery, log_artifact=False)
+        runner = make_runner(hook, CheckpointHook(interval=1), max_epochs=epochs)
+        runner.auto_resume()
+        runner.run([DataLoader([1, 2, 3])], [("train", 1)])
+    assert [curve(server, run) for run in server.runs - before] == [[1, 2, 3, 4, 5, 6]]
+
+
 @pytest.mark.parametrize("order", ["before", "after", "finished first"])
 def test_a_sweeps_trial_has_one_writer_and_its_objective(server, monkeypatch, request, order):
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")

@@ -44,9 +44,10 @@ def test_a_live_of_your_own_is_written_to_and_left_open(mocker):
 
 
 @pytest.mark.slow
-def test_a_resume_drops_the_abandoned_tail_and_keeps_the_checkpoints_validation():
+@pytest.mark.parametrize("first", ["process", "inline"])
+def test_a_resume_drops_the_abandoned_tail_and_keeps_the_checkpoints_validation(first):
     flow = [make_loader(), make_loader()], [("train", 1), ("val", 1)]
-    hooked_runner(DvcliveLoggerHook(interval=2)).run(*flow)
+    hooked_runner(DvcliveLoggerHook(interval=2, delivery=first)).run(*flow)
     resumed = hooked_runner(DvcliveLoggerHook(interval=2), max_epochs=3)
     resumed.resume("work/epoch_1.pth")
     resumed.run(*flow)
@@ -54,6 +55,20 @@ def test_a_resume_drops_the_abandoned_tail_and_keeps_the_checkpoints_validation(
     points = dvclive_points("dvclive")
     assert [step for step, _ in points["train/loss"]] == [2, 4, 6, 8, 10, 12]
     assert [step for step, _ in points["val/loss"]] == [5, 9, 13]
+
+
+@pytest.mark.slow
+def test_a_courier_keeps_what_a_killed_inline_attempt_wrote(mocker):
+    # A killed attempt saves its cursor only when it opens.
+    mocker.patch("loggers.delivery.in_process.InProcessDelivery._close")
+    train(hooked_runner(DvcliveLoggerHook(interval=2, delivery="inline"), max_epochs=1))
+    mocker.stopall()
+    first = dvclive_points("dvclive")["train/loss"]
+    resumed = hooked_runner(DvcliveLoggerHook(interval=2))
+    resumed.resume("work/epoch_1.pth")
+    train(resumed)
+    *kept, (sixth, _), (eighth, _) = dvclive_points("dvclive")["train/loss"]
+    assert (kept, sixth, eighth) == (first, 6, 8)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import wandb
 from torch.utils.data import DataLoader
 
 from loggers import RunRecord, read_run
+from loggers.courier.sync import sync_run
 from loggers.journal.folder import RunFolder
 from loggers.store import Store
 from runner import (
@@ -118,23 +119,24 @@ def test_a_model_that_cannot_be_saved_is_a_warning(client, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("delivery", ["process", "inline"])
-def test_a_failure_and_its_resume_are_one_run_with_the_true_status(client, delivery):
+@pytest.mark.parametrize("first", ["process", "inline"])
+@pytest.mark.parametrize("second", ["process", "inline"])
+def test_a_failure_and_its_resume_are_one_run_with_the_true_status(client, first, second):
     class Crash(Hook):
         def before_train_iter(self, runner):
             if runner.iter == 5:
                 raise RuntimeError("out of memory")
 
-    def runner_with(*hooks):
+    def runner_with(delivery, *hooks):
         options = {"interval": 1, "delivery": delivery}
         loggers = (MlflowLoggerHook(log_model=False, **options), TensorboardLoggerHook(**options))
         return make_runner(*loggers, CheckpointHook(interval=1), *hooks, max_epochs=2)
 
     with pytest.raises(RuntimeError, match="out of memory"):
-        fit(runner_with(Crash()))
+        fit(runner_with(first, Crash()))
     (run,) = mlflow_runs(client)
     assert (run.info.status, "hookline.checkpoint.last" in run.data.tags) == ("FAILED", True)
-    resumed = runner_with()
+    resumed = runner_with(second)
     resumed.resume("w/latest.pth")
     fit(resumed)
     assert [run.info.status for run in mlflow_runs(client)] == ["FINISHED"]
@@ -144,6 +146,15 @@ def test_a_failure_and_its_resume_are_one_run_with_the_true_status(client, deliv
         [1, 2, 3, 4, 5, 6],
         [(4, -2), (7, -2)],
     )
+
+
+@pytest.mark.slow
+def test_a_copy_of_an_inline_run_does_not_double_its_points():
+    fit(make_runner(TensorboardLoggerHook(interval=1, delivery="inline"), max_epochs=1))
+    record = read_run("w")
+    assert sync_run(RunFolder(record.path), ["tensorboard:copy"], {}, trust=False, timeout=30).is_complete
+    for folder in ("w/tf_logs", f"w/tf_logs/{record.id}"):
+        assert tensorboard_view(folder)["train/loss"] == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_a_subclass_that_overrides_log_runs_inline():
