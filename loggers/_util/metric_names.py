@@ -10,6 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import count
 
+from loggers._util.roles import is_schedule
+
 _MODES = {"training": "train", "validation": "val", "valid": "val", "eval": "val", "evaluation": "val"}
 _MODE = r"(?P<mode>train(?:ing)?|val(?:id(?:ation)?)?|eval(?:uation)?|test(?:ing)?)"
 _SCORE = r"loss(?:es)?|acc(?:uracy)?\d*|top\d|err(?:or)?|f1|auc|m?iou|dice|psnr|ssim|ppl|perplexity|r?mse|mae"
@@ -27,7 +29,6 @@ _MODE_RULES = [
 ]
 _YOLO_SCORE = re.compile(r"metrics/(mAP.*|(?:precision|recall)(?:\(\w\))?|accuracy_top\d)", re.IGNORECASE)
 
-_OUR_SCHEDULE = re.compile(r"(learning_rate|momentum)(/.+)?", re.DOTALL)
 _LIGHTNING = re.compile(
     r"lr-(?P<optimizer>[^/]+?)(?:/(?P<group>.+?))?(?:-(?P<kind>momentum|weight_decay))?", re.IGNORECASE
 )
@@ -68,11 +69,6 @@ def to_tag(name: str, mode: str = "train") -> str:
     if match := _YOLO_SCORE.fullmatch(name):
         return f"{'val' if mode == 'train' else mode}/{match[1]}"
     return f"{mode}/{name}"
-
-
-def is_schedule(tag: str) -> bool:
-    """Whether one of our tags belongs in a row's `schedule`."""
-    return _OUR_SCHEDULE.fullmatch(tag) is not None
 
 
 def _schedule_tag(name: str) -> str | None:

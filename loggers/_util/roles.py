@@ -1,7 +1,8 @@
-"""Which of a row's values are losses and norms, going by their names."""
+"""Which of a row's values are schedules, losses and norms, going by their names."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Literal
 
@@ -9,28 +10,48 @@ from loggers._util import layer_tags
 from loggers._util.direction import has_word
 
 Role = Literal["loss", "grad", "weight"]
+_SCHEDULE = re.compile(r"(learning_rate|momentum)(/.+)?", re.DOTALL)
 _MAX_LOSSES = 8
-OBJECTIVES = ("nll", "ce", "xent", "cross_entropy", "bce", "mse")
+_OBJECTIVES = ("nll", "ce", "xent", "cross_entropy", "bce", "mse")
 """Names for a loss that lack the word."""
 _WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total", "loss_step", "loss_epoch")
-_ABOUT_A_LOSS: tuple[str, ...] = ("scale", "scaler", "lambda", "coef", "best", "min", "std", "nan")
-_ABOUT_A_LOSS += ("loss weight", "loss var", "loss count")  # but `count_loss` is a loss
+_ABOUT_A_LOSS: tuple[str, ...] = (
+    "scale",
+    "scaler",
+    "scaling",
+    "lambda",
+    "coef",
+    "coeff",
+    "best",
+    "min",
+    "std",
+    "nan",
+)
+_ABOUT_A_LOSS += ("loss weight", "loss weights", "loss var", "loss count")  # but `count_loss` is a loss
 _NORMS: dict[Role, tuple[str, ...]] = {
     "grad": ("grad norm", "gradient norm", "gradnorm", "gnorm"),
     "weight": ("weight norm", "param norm", "parameter norm"),
 }
 
 
+def is_schedule(tag: str) -> bool:
+    """Whether one of our tags belongs in a row's `schedule`."""
+    return _SCHEDULE.fullmatch(tag) is not None
+
+
 def losses_in(names: Collection[str]) -> list[str]:
     """The whole loss or, if there is none, its parts."""
     named = [name for name in names if "loss" in name.lower()]
-    if not named:
-        return [name for name in names if name.lower() in OBJECTIVES]
-    return [name for name in named if name.lower() in _WHOLE_LOSS] or [
-        name
-        for name in named[:100]
-        if has_word(name, ["loss", "losses"]) and not has_word(name, _ABOUT_A_LOSS)
-    ]
+    return (
+        [name for name in named if name.lower() in _WHOLE_LOSS]
+        or [name for name in named[:100] if _is_a_loss(name)]
+        or [name for name in names if name.lower() in _OBJECTIVES]
+    )
+
+
+def _is_a_loss(name: str) -> bool:
+    is_run_together = name.lower().endswith("loss") and not has_word(name, ["gloss"])  # as in `logloss`
+    return (is_run_together or has_word(name, ["loss", "losses"])) and not has_word(name, _ABOUT_A_LOSS)
 
 
 def roles_in(mode: str, names: Sequence[str]) -> dict[str, Role]:

@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from loggers._util import notices
-from loggers._util.metric_names import Tags, is_schedule, to_tag
+from loggers._util.metric_names import Tags, to_tag
+from loggers._util.roles import is_schedule
 
 # What the trainers measure beside the scores. It differs between two evaluations of the same weights and data.
 _INCIDENTAL = re.compile(r"runtime$|_per_second$|_time$|_delta$|[/_]num_\w*tokens")

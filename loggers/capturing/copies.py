@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from loggers._util.jsonable import to_name
-from loggers._util.metric_names import Tags, is_schedule, to_tag
+from loggers._util.metric_names import Tags, to_tag
+from loggers._util.roles import is_schedule
 from loggers.events import Scalars
 from loggers.run.values import start_transfer, to_number
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from loggers._util.metric_names import is_schedule, to_tag
+from loggers._util.metric_names import to_tag
+from loggers._util.roles import is_schedule
 from loggers.importers.draft import Draft, telling_name
 from loggers.importers.lines import Line
 from loggers.importers.rows import Row, fill, make_row

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loggers._util.jsonable import clean
-from loggers._util.metric_names import is_schedule, to_tag
+from loggers._util.metric_names import to_tag
+from loggers._util.roles import is_schedule
 from loggers.events import Scalars, Text
 from loggers.importers.draft import MAX_STEP, TIMESTAMP, Draft
 from loggers.importers.lines import Line, as_number

@@ -12,7 +12,8 @@ from typing import Any
 
 import yaml
 
-from loggers._util.metric_names import is_schedule, mode_of, to_tag
+from loggers._util.metric_names import mode_of, to_tag
+from loggers._util.roles import is_schedule
 from loggers._util.text import decode
 from loggers.events import Plan
 from loggers.importers.draft import MAX_STEP, Draft, telling_name

@@ -13,7 +13,8 @@ from tensorboard.compat.proto import event_pb2
 from tensorboard.plugins.hparams import plugin_data_pb2
 from tensorboard.util import tensor_util
 
-from loggers._util.metric_names import is_schedule, mode_of, to_tag
+from loggers._util.metric_names import mode_of, to_tag
+from loggers._util.roles import is_schedule
 from loggers.backends.tensorboard import BETWEEN_STEPS
 from loggers.backends.tfevents import read_records
 from loggers.errors import FormatError

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from loggers._util.jsonable import to_name
 from loggers._util.limits import MAX_DEPTH, MAX_NAME, MAX_TEXT, MAX_VALUES
 from loggers._util.notices import describe, show
+from loggers._util.roles import is_schedule
 from loggers._util.secrets import redact_text
 from loggers.events import Scalars, Text
 from loggers.run.drops import Drops
 from loggers.run.values import to_number, to_numbers
 
-_SCHEDULE_TAG = re.compile(r"(learning_rate|momentum)(/.+)?")
 _MODE_PREFIX = re.compile(r"(train|val|test)/(.+)", re.DOTALL)
 _MAX_STEP = 2**53
 _MAX_SAMPLES = 1e100
@@ -252,7 +252,7 @@ def _lay_out(names: Sequence[str]) -> _Layout:
     tables: dict[tuple[str | None, bool], list[tuple[int, str]]] = {}
     for position, name in enumerate(names):
         mode, bare = _mode_and_name(name)
-        tables.setdefault((mode, bool(_SCHEDULE_TAG.fullmatch(bare))), []).append((position, bare))
+        tables.setdefault((mode, is_schedule(bare)), []).append((position, bare))
     parts = [
         _Part(
             *table, tuple(name for _, name in members), [at for at, _ in members] if len(tables) > 1 else None

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from loggers._util.direction import is_lower_better
-from loggers._util.roles import OBJECTIVES
+from loggers._util.roles import losses_in
 from loggers.record import RunRecord
 
 SCHEDULES = {"learning_rate": "Learning rate", "momentum": "Momentum"}
@@ -23,8 +23,7 @@ _LOGGED_BY_HAND = {
 }
 _HEADLINE = re.compile(r"acc|top.?1|mAP|iou|f1|auc|bleu|psnr|dice|score", re.IGNORECASE)
 _NO_RESULT = re.compile(r"[/_](run)?time$|_per_sec|throughput|/(num_.*|epoch|steps?|samples|tokens|memory)$")
-_NOT_A_LOSS = re.compile(r"loss.?(scal|weight|coef)|lossless|gloss")
-_FALLBACK_LOSS = "train/backward_loss"
+_FALLBACK_LOSS = "backward_loss"
 
 
 def schedule_of(tag: str) -> str | None:
@@ -39,10 +38,9 @@ def lower_is_better(tag: str) -> bool:
 
 
 def main_loss(tags: Iterable[str]) -> str | None:
-    trained = [tag for tag in tags if tag.startswith("train/")]
-    losses = [tag for tag in trained if "loss" in tag.lower() and not _NOT_A_LOSS.search(tag.lower())]
-    losses = losses or [tag for tag in trained if tag.removeprefix("train/").lower() in OBJECTIVES]
-    return min(losses, key=lambda tag: (tag.startswith(_FALLBACK_LOSS), len(tag), tag), default=None)
+    losses = losses_in([tag.removeprefix("train/") for tag in tags if tag.startswith("train/")])
+    name = min(losses, key=lambda name: (name.startswith(_FALLBACK_LOSS), len(name), name), default=None)
+    return name and f"train/{name}"
 
 
 def headline_tags(tags: Iterable[str]) -> list[str]:

@@ -1,5 +1,6 @@
 import pytest
 
+from loggers._util.roles import roles_in
 from loggers.errors import ArgumentError
 from loggers.sweep.filters import select
 from loggers.sweep.groups import group_runs, seed_grouping
@@ -122,6 +123,20 @@ def test_the_loss_that_was_backpropagated_is_shown_only_when_there_is_no_other()
     assert headline_tags(["train/backward_loss", "train/reconstruction_loss"]) == [
         "train/reconstruction_loss"
     ]
+
+
+@pytest.mark.parametrize(
+    ("names", "loss"),
+    [
+        (["cls_loss", "total_loss"], "total_loss"),
+        (["best_loss", "loss_std", "reconstruction_loss"], "reconstruction_loss"),
+        (["gloss", "lossless", "logloss"], "logloss"),
+        (["loss_scale", "loss_weights", "nll"], "nll"),
+    ],
+)
+def test_the_main_loss_is_one_that_the_alerts_watch(names, loss):
+    assert headline_tags(f"train/{name}" for name in names) == [f"train/{loss}"]
+    assert roles_in("train", names) == {loss: "loss"}
 
 
 def test_small_values_are_written_in_scientific_notation():
