@@ -25,6 +25,7 @@ from loggers.events import Provenance
 MAX_DIFF_BYTES = 1 << 20
 _GIT_SECONDS = 5.0
 _PACKAGES = ("hookline", "torch", "numpy", "lightning", "pytorch-lightning", "transformers", "accelerate")
+_VERSION_FIELD = re.compile(r"^Version: (\S+)", re.MULTILINE)
 # What code and credentials files have, and configs do not: `env["KEY"] = "..."`, `KEY: str = "..."`, `key = a1b2`.
 _ASSIGNMENT = re.compile(
     r"""(?<!\w)(?P<name>login\(key|\w{1,96}+)(?:["']\]|: ?str)? ?= ?"""
@@ -102,8 +103,10 @@ def _current_folder() -> str:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "platform": sys.platform}
     for package in _PACKAGES:
-        for found in metadata.distributions(name=package):
-            versions.setdefault(f"packages.{package}", found.version)
+        if found := next(iter(metadata.distributions(name=package)), None):
+            # `version` parses the package's whole description, and the training thread waits for the GIL.
+            field = _VERSION_FIELD.search(found.read_text("METADATA") or "")
+            versions[f"packages.{package}"] = field[1] if field else found.version
     return versions
 
 

@@ -1,6 +1,7 @@
 import platform
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,7 @@ def test_a_run_knows_its_command_commit_and_changes_without_their_secrets(monkey
         assert facts["command"].endswith(" train.py --lr 'a b' --api-key '***'")
         assert (facts["git.commit"], facts["git.branch"]) == (git("rev-parse", "HEAD").strip(), "trial")
         assert (facts["git.dirty"], facts["slurm.job_id"]) == ("true", "4711")
-        assert (facts["python"], "packages.torch" in facts) == (platform.python_version(), True)
+        assert (facts["python"], facts["packages.torch"]) == (platform.python_version(), version("torch"))
         assert "+lr = 0.3" in record.diff
         assert "hunter2" not in record.diff
 
