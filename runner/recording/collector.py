@@ -21,6 +21,7 @@ from loggers.hooks.runner_view import RunnerView
 from loggers.run import Run
 from loggers.run.drops import Drops
 from loggers.run.optimizers import OptimizersReader
+from loggers.run.origins import origin_in
 from loggers.run.rows import RowMaker
 from loggers.run.transfers import TransferQueue
 from loggers.run.values import Transfer, start_transfer
@@ -64,8 +65,10 @@ class StepCollector:
     @property
     def _resumed_id(self) -> str | None:
         """Of the run that this one goes on with. Inline hooks need it before `run` exists."""
-        state = self._resume or {}
-        return None if "is_fork" in state else state.get("branch") or state.get("run")
+        if not self._resume or "is_fork" in self._resume:
+            return None
+        origin = origin_in(self._resume, "resume")
+        return origin.branch or origin.run
 
     def start(self, plan: Plan, by_epoch: bool = True, has_val_phase: bool = False) -> None:
         runner = self._runner

@@ -9,7 +9,7 @@ import torch
 import wandb
 from torch.utils.data import DataLoader
 
-from loggers import RunRecord, read_run
+from loggers import ArgumentError, RunRecord, read_run
 from loggers.courier.sync import sync_run
 from loggers.journal.folder import RunFolder
 from loggers.store import Store
@@ -155,6 +155,19 @@ def test_a_copy_of_an_inline_run_does_not_double_its_points():
     assert sync_run(RunFolder(record.path), ["tensorboard:copy"], {}, trust=False, timeout=30).is_complete
     for folder in ("w/tf_logs", f"w/tf_logs/{record.id}"):
         assert tensorboard_view(folder)["train/loss"] == [(1, 1), (2, 2), (3, 3)]
+
+
+@pytest.mark.slow
+def test_a_damaged_run_id_in_a_checkpoint_names_no_folder():
+    fit(make_runner(TensorboardLoggerHook(), CheckpointHook(interval=1), max_epochs=1))
+    checkpoint = torch.load("w/epoch_1.pth", weights_only=False)
+    checkpoint["resume"]["recorder"]["run"]["run"] = "../../outside"
+    torch.save(checkpoint, "damaged.pth")
+    resumed = make_runner(TensorboardLoggerHook(delivery="inline"), max_epochs=2)
+    with pytest.raises(ArgumentError, match="no run's id"):
+        resumed.resume("damaged.pth")
+        fit(resumed)
+    assert not Path("outside").exists()
 
 
 def test_a_subclass_that_overrides_log_runs_inline():
