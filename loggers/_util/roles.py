@@ -15,19 +15,11 @@ _MAX_LOSSES = 8
 _OBJECTIVES = ("nll", "ce", "xent", "cross_entropy", "bce", "mse")
 """Names for a loss that lack the word."""
 _WHOLE_LOSS = ("loss", "total_loss", "loss_total", "loss/total", "loss_step", "loss_epoch")
-_ABOUT_A_LOSS: tuple[str, ...] = (
-    "scale",
-    "scaler",
-    "scaling",
-    "lambda",
-    "coef",
-    "coeff",
-    "best",
-    "min",
-    "std",
-    "nan",
+_ABOUT_A_LOSS = (
+    *("scale", "scaler", "scaling", "lambda", "coef", "coeff", "coefficient", "best", "min", "std", "nan"),
+    *("loss scaled", "loss weight", "loss weights", "loss weighting", "loss var"),
+    "loss count",  # but `count_loss` is a loss
 )
-_ABOUT_A_LOSS += ("loss weight", "loss weights", "loss var", "loss count")  # but `count_loss` is a loss
 _NORMS: dict[Role, tuple[str, ...]] = {
     "grad": ("grad norm", "gradient norm", "gradnorm", "gnorm"),
     "weight": ("weight norm", "param norm", "parameter norm"),

@@ -38,7 +38,9 @@ def lower_is_better(tag: str) -> bool:
 
 
 def main_loss(tags: Iterable[str]) -> str | None:
-    losses = losses_in([tag.removeprefix("train/") for tag in tags if tag.startswith("train/")])
+    names = [tag.removeprefix("train/") for tag in tags if tag.startswith("train/")]
+    # A name too doubtful for an alert, such as `multi_scale_loss`, is still better to show than none.
+    losses = losses_in(names) or [name for name in names if name.lower().endswith("_loss")]
     name = min(losses, key=lambda name: (name.startswith(_FALLBACK_LOSS), len(name), name), default=None)
     return name and f"train/{name}"
 

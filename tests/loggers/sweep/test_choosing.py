@@ -132,11 +132,16 @@ def test_the_loss_that_was_backpropagated_is_shown_only_when_there_is_no_other()
         (["best_loss", "loss_std", "reconstruction_loss"], "reconstruction_loss"),
         (["gloss", "lossless", "logloss"], "logloss"),
         (["loss_scale", "loss_weights", "nll"], "nll"),
+        (["loss_coefficient", "loss_scaled", "loss_weighting", "nll"], "nll"),
     ],
 )
 def test_the_main_loss_is_one_that_the_alerts_watch(names, loss):
     assert headline_tags(f"train/{name}" for name in names) == [f"train/{loss}"]
     assert roles_in("train", names) == {loss: "loss"}
+
+
+def test_a_doubtful_loss_is_shown_when_there_is_no_other():
+    assert headline_tags(["train/multi_scale_loss", "train/loss_scale"]) == ["train/multi_scale_loss"]
 
 
 def test_small_values_are_written_in_scientific_notation():
