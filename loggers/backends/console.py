@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from itertools import islice
+from operator import itemgetter
 
 from loggers._util.notices import for_terminal
 from loggers.events import Scalars
@@ -22,14 +24,19 @@ class ConsoleLines:
         self.total_steps: int | None = None
         self._by_epoch = by_epoch
         self._first: tuple[int, float] | None = None
+        self._schedule: dict[str, float] = {}
+        self._rates = ""
 
     def line(self, row: Scalars) -> str:
         """Safe to show on a terminal."""
         fields = []
         if row.mode == "train":
-            rates, template = _rates_among(tuple(row.schedule))
-            if rates:
-                fields.append(template % tuple(map(row.schedule.get, rates)))
+            # An exponent is slow to format, and a rate often holds for an epoch or more.
+            if row.schedule != self._schedule:
+                self._schedule = row.schedule.copy()
+                self._rates = _rates_formatter(tuple(row.schedule))(row.schedule)
+            if self._rates:
+                fields.append(self._rates)
             if eta := self._eta(row):
                 fields.append(f"eta: {eta}")
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
@@ -76,11 +83,13 @@ def _format_values(values: dict[str, float]) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _rates_among(schedule: tuple[str, ...]) -> tuple[list[str], str]:
-    """The tags of the learning rates, and their template."""
-    tags = [tag for tag in schedule if tag.startswith("learning_rate")]
-    labels = tuple(f"lr{tag.removeprefix('learning_rate')}" for tag in tags)
-    return tags, _template(labels, _EXPONENT * len(tags))
+def _rates_formatter(tags: tuple[str, ...]) -> Callable[[dict[str, float]], str]:
+    """For a schedule with these tags. It shows the learning rates alone."""
+    if not (rates := [tag for tag in tags if tag.startswith("learning_rate")]):
+        return lambda schedule: ""
+    labels = tuple(f"lr{tag.removeprefix('learning_rate')}" for tag in rates)
+    template, pick = _template(labels, _EXPONENT * len(rates)), itemgetter(*rates)
+    return lambda schedule: template % pick(schedule)
 
 
 @functools.lru_cache(maxsize=64)

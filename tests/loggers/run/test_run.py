@@ -18,6 +18,7 @@ from PIL import Image
 
 from loggers import ArgumentError, Backend, Run, TensorboardBackend, TextBackend, read_run
 from loggers.errors import MissingPackageError, RunNotFoundError
+from loggers.events import Scalars
 from tests.support.loopback import wait_until
 from tests.support.readback import tensorboard_points, tensorboard_view
 
@@ -333,6 +334,26 @@ def test_text_shows_rounded_values_and_stores_exact_ones(capsys):
         ("train", step, 2.5e-6, 1 / 3) for step in (2, 4)
     ]
     assert math.isnan(rows[0]["bad"])
+
+
+def test_each_console_line_has_the_rates_of_its_own_row(capsys):
+    schedules = [
+        ({"learning_rate": 0.1}, "lr: 1.000e-01, "),
+        ({"learning_rate": 0.1}, "lr: 1.000e-01, "),
+        ({"learning_rate": 0.01}, "lr: 1.000e-02, "),
+        ({"learning_rate": 0.01, "learning_rate/head": 2.0}, "lr: 1.000e-02, lr/head: 2.000e+00, "),
+        ({"momentum": 0.9}, ""),
+        ({"learning_rate": 0.01}, "lr: 1.000e-02, "),
+        ({}, ""),
+    ]
+    reused = {}
+    with Run("w", [TextBackend(interval=1)]) as run:
+        for step, (schedule, _) in enumerate(schedules, 1):
+            reused.clear()
+            reused.update(schedule)
+            run.record(Scalars(mode="train", step=step, values={"loss": 1.0}, schedule=reused))
+    shown = [line.partition("\t")[2] for line in capsys.readouterr().out.splitlines()]
+    assert shown == [f"{rates}loss: 1.0000" for _, rates in schedules]
 
 
 def test_a_failing_console_costs_the_file_nothing(mocker, caplog):
