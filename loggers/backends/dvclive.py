@@ -14,7 +14,7 @@ from loggers._util.files import write_whole
 from loggers._util.jsonable import merge_configs
 from loggers.backends.base import Backend, Context
 from loggers.backends.dvclive_guest import attach_rows, attached_sizes, save_attached_sizes
-from loggers.backends.folders import OWNER_FILE, local_folder, locked, owner_of
+from loggers.backends.folders import OWNER_FILE, folder_of_run, local_folder, locked, owner_of
 from loggers.backends.repeats import repeat_suffix
 from loggers.errors import BlockedError, RejectedError
 from loggers.events import Config, Event, Image, Resume, Scalars, Status
@@ -27,10 +27,15 @@ def start_live(arguments: dict[str, Any]) -> Any:
         raise BlockedError(f"{error}; fix the arguments for dvclive.Live") from error
 
 
+def fork_arguments(root: Path, run_id: str) -> dict[str, Any]:
+    """Of `Live`, for a fork whose parent's folder must stay as it is."""
+    return {"dir": str(folder_of_run(root, run_id)), "dvcyaml": False, "save_dvc_exp": False}
+
+
 def beside_parent(root: Path, context: Context) -> dict[str, Any]:
-    """Arguments of `Live` for a fork whose parent's folder must stay as it is."""
+    """`fork_arguments`, with a notice of where the fork goes."""
     context.notify(f"{root} holds the run that this one is a fork of, so it goes to {root / context.run_id}")
-    return {"dir": str(root / context.run_id), "dvcyaml": False, "save_dvc_exp": False}
+    return fork_arguments(root, context.run_id)
 
 
 def checked_name(tag: str) -> str:

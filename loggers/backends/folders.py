@@ -9,6 +9,7 @@ from pathlib import Path
 
 from loggers._util.secrets import redact_text
 from loggers.errors import ArgumentError
+from loggers.journal.folder import is_safe_name
 from loggers.journal.locks import Lock
 
 OWNER_FILE = ".hookline-run"
@@ -22,6 +23,13 @@ def local_folder(given: str | os.PathLike[str], option: str) -> str:
             "To keep a run in a bucket, use StoreBackend(store=...)."
         )
     return os.path.abspath(os.path.expanduser(folder))
+
+
+def folder_of_run(root: Path, run_id: str) -> Path:
+    """An inline hook takes the id from a checkpoint, which may be damaged or a stranger's."""
+    if not is_safe_name(run_id):
+        raise ArgumentError(f"{run_id!r} is no run's id, so it cannot name a folder in {root}")
+    return root / run_id
 
 
 def owner_of(folder: Path) -> str | None:

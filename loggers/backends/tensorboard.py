@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from loggers._util.jsonable import flatten, merge_configs
 from loggers.backends.base import Backend, Context
-from loggers.backends.folders import OWNER_FILE, local_folder, locked, owner_of, report_if_lost
+from loggers.backends.folders import OWNER_FILE, folder_of_run, local_folder, locked, owner_of, report_if_lost
 from loggers.backends.repeats import repeat_suffix
 from loggers.backends.tensorboard_guest import GuestWriter
 from loggers.backends.tfevents import event_files, frame, name_after, read_records
@@ -44,13 +44,14 @@ LAYOUT = {"Schedule": {title: ["Multiline", [pattern]] for title, pattern in _CH
 
 def claim_directory(root: Path, owner: str) -> Path:
     """The first run writes into `root` itself, as in mmcv. Later runs get folders below it, and never merge."""
+    below = folder_of_run(root, owner)
     with locked(root):
         if owner_of(root) is None and not event_files(root):
             (root / OWNER_FILE).write_text(owner)
     if owner_of(root) == owner:
         return root
-    (root / owner).mkdir(exist_ok=True)
-    return root / owner
+    below.mkdir(exist_ok=True)
+    return below
 
 
 def inline_marker(run_id: str, destination: str | None) -> str:

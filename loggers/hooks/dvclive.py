@@ -8,7 +8,13 @@ from typing import Any
 
 from loggers._util.ranks import global_rank
 from loggers.backends.base import Context
-from loggers.backends.dvclive import DvcliveBackend, InlineDvcliveBackend, beside_parent, start_live
+from loggers.backends.dvclive import (
+    DvcliveBackend,
+    InlineDvcliveBackend,
+    beside_parent,
+    fork_arguments,
+    start_live,
+)
 from loggers.events import Status
 from loggers.hooks.base import original
 from loggers.hooks.runner_view import RunnerView
@@ -67,17 +73,23 @@ class DvcliveLoggerHook(TrackerHook):
             self._memory = memory
             # It may turn out to be a fork, whose parent's folder must not be cleared.
             goes_on = "opened" in memory or runner.iter > 0
-            self.dvclive = start_live({"resume": goes_on} | self.kwargs | memory.get("aside", {}))
+            arguments = {"resume": goes_on} | self.kwargs
+            if "aside" in memory:  # only the fork's id: a checkpoint must not choose where we write
+                arguments |= fork_arguments(self._root, Path(memory["aside"]["dir"]).name)
+            self.dvclive = start_live(arguments)
             memory["opened"] = True
+
+    @property
+    def _root(self) -> Path:
+        return Path(self.kwargs.get("dir", "dvclive"))
 
     def _sdk(self) -> Any:
         return self._live_for
 
     def _live_for(self, context: Context) -> Any:
-        root = Path(self.kwargs.get("dir", "dvclive"))
         is_first = context.begins_branch or (context.parent and context.attempt == 1)
-        if self._owns_live and is_first and (root / "plots").exists():
-            self._memory["aside"] = beside_parent(root, context)
+        if self._owns_live and is_first and (self._root / "plots").exists():
+            self._memory["aside"] = beside_parent(self._root, context)
             self.dvclive = start_live(self.kwargs | self._memory["aside"] | {"resume": True})
         return self.dvclive
 

@@ -71,6 +71,31 @@ def test_a_courier_keeps_what_a_killed_inline_attempt_wrote(mocker):
     assert (kept, sixth, eighth) == (first, 6, 8)
 
 
+def train_inline(work_dir, max_epochs, checkpoint=None, **options):
+    hook = DvcliveLoggerHook(interval=2, delivery="inline")
+    runner = hooked_runner(hook, max_epochs, work_dir=work_dir)
+    if checkpoint:
+        runner.resume(checkpoint, **options)
+    train(runner)
+
+
+def loss_steps(folder):
+    return [step for step, _ in dvclive_points(folder)["train/loss"]]
+
+
+@pytest.mark.slow
+def test_an_inline_fork_is_resumed_in_its_own_folder_wherever_its_checkpoint_points():
+    train_inline("work", 1)
+    train_inline("fork", 2, "work/epoch_1.pth", fork=True)
+    folder = f"dvclive/{read_run('fork').id}"
+    checkpoint = torch.load("fork/epoch_2.pth", weights_only=False)
+    checkpoint["resume"]["recorder"]["memory"]["DvcliveLoggerHook.0"]["aside"]["dir"] = f"outside/{folder}"
+    torch.save(checkpoint, "fork/epoch_2.pth")
+    train_inline("fork", 3, "fork/epoch_2.pth")
+    assert not Path("outside").exists()
+    assert (loss_steps("dvclive"), loss_steps(folder)) == ([2, 4], [6, 8, 10, 12])
+
+
 @pytest.mark.slow
 def test_config_and_images_arrive_and_impossible_names_are_reported(caplog):
     with Run("work", [DvcliveBackend()], config={"model": {"depth": 3}}, delivery="process") as run:

@@ -170,6 +170,20 @@ def test_a_damaged_run_id_in_a_checkpoint_names_no_folder():
     assert not Path("outside").exists()
 
 
+@pytest.mark.slow
+def test_a_damaged_note_of_an_inline_hook_names_no_folder(caplog):
+    fit(make_runner(TensorboardLoggerHook(delivery="inline"), CheckpointHook(interval=1), max_epochs=1))
+    checkpoint = torch.load("w/epoch_1.pth", weights_only=False)
+    checkpoint["resume"]["recorder"]["memory"]["TensorboardLoggerHook.0"]["owner"] = "../../outside"
+    torch.save(checkpoint, "damaged.pth")
+    resumed = make_runner(TensorboardLoggerHook(delivery="inline"), max_epochs=2)
+    resumed.resume("damaged.pth")
+    fit(resumed)
+    assert not Path("outside").exists()
+    assert "'../../outside' is no run's id" in caplog.text
+    assert read_run("w").scalars("train/loss")[0][-1] == 6
+
+
 def test_a_subclass_that_overrides_log_runs_inline():
     class Extra(TensorboardLoggerHook):
         def log(self, runner):
