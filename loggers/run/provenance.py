@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
@@ -25,7 +26,6 @@ from loggers.events import Provenance
 MAX_DIFF_BYTES = 1 << 20
 _GIT_SECONDS = 5.0
 _PACKAGES = ("hookline", "torch", "numpy", "lightning", "pytorch-lightning", "transformers", "accelerate")
-_VERSION_FIELD = re.compile(r"^Version: (\S+)", re.MULTILINE)
 # What code and credentials files have, and configs do not: `env["KEY"] = "..."`, `KEY: str = "..."`, `key = a1b2`.
 _ASSIGNMENT = re.compile(
     r"""(?<!\w)(?P<name>login\(key|\w{1,96}+)(?:["']\]|: ?str)? ?= ?"""
@@ -103,10 +103,8 @@ def _current_folder() -> str:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "platform": sys.platform}
     for package in _PACKAGES:
-        if found := next(iter(metadata.distributions(name=package)), None):
-            # `version` parses the package's whole description, and the training thread waits for the GIL.
-            field = _VERSION_FIELD.search(found.read_text("METADATA") or "")
-            versions[f"packages.{package}"] = field[1] if field else found.version
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[f"packages.{package}"] = metadata.version(package)
     return versions
 
 
